@@ -1,0 +1,1 @@
+"""The numerical core. It sees arrays only: no tables, formulas or PyMC."""

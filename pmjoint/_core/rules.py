@@ -1,0 +1,91 @@
+"""Quadrature rules: over the random effects, for a standard normal, and over time."""
+
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri, roots_sh_legendre
+
+from .._typing import Floats, Ints
+from .blocks import ragged
+from .lanes import WIDTH
+
+_legendre = cache(roots_sh_legendre)
+
+
+def gauss_hermite(nodes: tuple[int, ...]) -> tuple[Floats, Floats]:
+    """Return a tensor grid, shape (points, len(nodes)), and its log weights."""
+    axes = [np.polynomial.hermite_e.hermegauss(n) for n in nodes]
+    points = np.meshgrid(*(x for x, _ in axes), indexing="ij")
+    weights = np.meshgrid(*(np.log(w / w.sum()) for _, w in axes), indexing="ij")
+    return np.stack(points, axis=-1).reshape(-1, len(nodes)), np.sum(weights, axis=0).ravel()
+
+
+@lru_cache(maxsize=8)
+def sobol(draws: int, dimensions: int, seed: int) -> Floats:
+    """Return scrambled Sobol' points, shape (draws, dimensions, WIDTH), each lane its own.
+
+    Mirrored and rescaled, they integrate cubics exactly, so the error comes only from how far
+    the integrand is from normal. Separate scrambles keep subjects' errors from adding up.
+    """
+    from scipy.stats import qmc
+
+    lanes = []
+    for rng in np.random.default_rng(seed).spawn(WIDTH):
+        half = ndtri(qmc.Sobol(dimensions, rng=rng).random(draws // 2) + 2.0**-31)
+        variances, axes = np.linalg.eigh(half.T @ half / len(half))
+        half = half @ (axes / np.sqrt(variances)) @ axes.T
+        lanes.append(np.vstack([half, -half]))
+    return np.stack(lanes, axis=-1)
+
+
+class Breaks(NamedTuple):
+    """Times at which an integrand may jump: for everyone, and by subject in sorted order."""
+
+    common: Floats
+    subject: Ints
+    time: Floats
+
+
+def time_rule(
+    subject: Ints,
+    start: Floats,
+    end: Floats,
+    breaks: Breaks,
+    nodes: int,
+    horizon: float,
+    singular: bool = False,
+) -> tuple[Ints, Floats, Floats]:
+    """Return each node's interval, time and weight, for the intervals (start, end].
+
+    Every stretch between breaks gets Gauss-Legendre nodes: `nodes` if it is as long as `horizon`,
+    and fewer if shorter. If the integrand may be `singular` at 0, they are placed on a root of
+    time, which makes it smooth.
+    """
+    low, high = (np.searchsorted(breaks.subject, subject, side) for side in ("left", "right"))
+    own, step = ragged(high - low)
+    every = np.arange(len(subject))
+    owner = np.r_[own, np.repeat(every, len(breaks.common))]
+    cuts = np.r_[breaks.time[low[own] + step], np.tile(breaks.common, len(subject))]
+    inside = (cuts > start[owner]) & (cuts < end[owner])
+    edges = np.sort(np.r_[every, every, owner[inside]] + 1j * np.r_[start, end, cuts[inside]])
+    real = (np.diff(edges.real) == 0) & (np.diff(edges.imag) > 0)
+    interval, a, b = (
+        edges.real[:-1][real].astype(np.intp),
+        edges.imag[:-1][real],
+        edges.imag[1:][real],
+    )
+
+    power = min(2 + nodes // 10, 5) if singular else 1
+    a, b = (a / horizon) ** (1 / power), (b / horizon) ** (1 / power)
+    counts = np.ceil(nodes * np.sqrt(b - a) - 1e-9).astype(np.intp)
+    counts = np.clip(counts, max(2, nodes // 4), 4 * nodes)
+    if singular:
+        counts[a == 0] = np.maximum(counts[a == 0], nodes)
+    stretch, step = ragged(counts)
+    rules = np.zeros((2, 4 * nodes + 1, 4 * nodes))
+    for count in np.unique(counts):
+        rules[:, count, :count] = _legendre(count)
+    x, w = rules[:, counts[stretch], step]
+    s, width = a[stretch] + (b - a)[stretch] * x, (b - a)[stretch]
+    return interval[stretch], horizon * s**power, horizon * w * width * power * s ** (power - 1)

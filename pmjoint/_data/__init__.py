@@ -1,0 +1,1 @@
+"""Users' tables, checked and put in order."""

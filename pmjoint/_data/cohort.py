@@ -1,0 +1,276 @@
+"""Subjects with their visits and covariates, but no outcomes: what a prediction starts from."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from .._errors import DataError, SpecificationError, choose, few
+from .._typing import Bools, Floats, Ints
+from . import columns as col
+
+
+@dataclass(frozen=True)
+class Names:
+    """What a study's columns and status labels are called."""
+
+    id: str
+    time: str
+    follow_up: str
+    status: str
+    censored: tuple[Any, ...]
+    unknown: tuple[Any, ...] = ()
+    entry: str | None = None
+    event_after: str | None = None
+    start: str | None = None
+    origin: str | None = None
+    unit: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.unit is not None:
+            choose(col.DAYS, self.unit, "unit")
+        elif self.origin is not None:
+            raise SpecificationError("`origin=` needs `unit=` too, such as 'years'.")
+        if both := set(self.censored) & set(self.unknown):
+            raise SpecificationError(f"{few(both)} cannot mean both censored and unknown.")
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """A table sorted by subject and time. Each row holds from its time until the next."""
+
+    frame: pd.DataFrame
+    subject: Ints
+    time: Floats
+    size: int  # subjects, with or without rows
+
+    @classmethod
+    def sort(cls, frame: pd.DataFrame, subject: Ints, time: Floats, size: int) -> Self:
+        order = np.argsort(subject + 1j * time, kind="stable")
+        return cls(frame.take(order).reset_index(drop=True), subject[order], time[order], size)
+
+    @cached_property
+    def bounds(self) -> Ints:
+        """Subject i has the rows from bounds[i] to bounds[i + 1]."""
+        return np.searchsorted(self.subject, np.arange(self.size + 1))
+
+    @cached_property
+    def _keys(self) -> Any:
+        return self.subject + 1j * self.time  # complex numbers sort by real part, then imaginary
+
+    def rows_at(self, subject: Ints, time: Floats, just_before: bool) -> Ints:
+        """Find the row in force at each time. A subject's first row also covers earlier times."""
+        after = np.searchsorted(self._keys, subject + 1j * time, "left" if just_before else "right")
+        return np.maximum(after - 1, self.bounds[subject])
+
+    def changed(self, values: Any) -> Bools:
+        """Mark the rows whose value differs from the subject's row before."""
+        codes = pd.factorize(values)[0]
+        return (np.diff(codes, prepend=-2) != 0) & (np.diff(self.subject, prepend=-1) == 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Covariate:
+    timeline: Timeline
+    values: Any  # floats or a pd.Categorical, by row of the timeline
+    changes: Ints  # the rows at which a subject's value changes
+
+
+@dataclass(frozen=True, eq=False)
+class Cohort:
+    """Subjects in order of id. Nothing recorded after `landmark`, if given, is ever read."""
+
+    names: Names
+    ids: pd.Index
+    subjects: Timeline
+    visits: Timeline
+    landmark: Floats | None = None
+    _covariates: dict[Any, Covariate] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def read(cls, visits: Any, subjects: Any, names: Names) -> Self:
+        visits = col.tidy(visits, "visits")
+        visit_ids = col.read_ids(visits, names.id, "visits")
+        if subjects is None:
+            subjects = visit_ids.drop_duplicates().to_frame(names.id).reset_index(drop=True)
+            one_table = True
+        else:
+            subjects, one_table = col.tidy(subjects, "subjects"), False
+        subject_ids = col.read_ids(subjects, names.id, "subjects")
+        if subject_ids.empty:
+            raise DataError("There are no subjects.")
+        ids = pd.Index(subject_ids.unique(), name=names.id).sort_values()
+        owner, visitor = ids.get_indexer(pd.Index(subject_ids)), _match(visit_ids, ids)
+        visits[visit_ids.name], subjects[subject_ids.name] = visit_ids, subject_ids
+
+        origin = None
+        if names.origin is not None:
+            table, rows = (visits, visitor) if one_table else (subjects, owner)
+            dates = col.require(table, names.origin, "visits" if one_table else "subjects")
+            origin = _one_each(dates, rows, ids)
+
+        def times(table: pd.DataFrame, name: str, what: str, subject: Ints) -> Floats:
+            dates = None if origin is None else origin.take(subject)
+            column = col.require(table, name, what)
+            table[column.name] = values = col.read_times(column, ids[subject], dates, names.unit)
+            return values
+
+        time = times(visits, names.time, "visits", visitor)
+        # A merge leaves a subject without visits as one row with no time.
+        alone = one_table & (np.bincount(visitor, minlength=len(ids))[visitor] == 1)
+        col.refuse(np.isnan(time) & ~alone, visit_ids, f"Column {names.time!r} is missing")
+        start = np.zeros(len(subjects))
+        if names.start is not None and col.find(names.start, subjects.columns) is not None:
+            start = times(subjects, names.start, "subjects", owner)
+            col.refuse(np.isnan(start), subject_ids, f"Column {names.start!r} is missing")
+        col.refuse(
+            pd.Index(owner + 1j * start).duplicated(),
+            subject_ids,
+            f"Column {names.id!r} of the subjects table lists an id twice,",
+            "It takes one row a subject, or (start, stop] rows with `start=`.",
+        )
+        return cls(
+            names,
+            ids,
+            Timeline.sort(subjects, owner, start, len(ids)),
+            Timeline.sort(visits, visitor, np.nan_to_num(time), len(ids)),
+        )
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def sources(self, name: str) -> list[tuple[Timeline, pd.Series]]:
+        """Find a column in the subjects, the visits or both, in that order."""
+        tables = (self.subjects, self.visits)
+        found = [(t, col.find(name, t.frame.columns)) for t in tables]
+        if all(key is None for _, key in found):
+            raise col.no_such_column(name, [c for t in tables for c in t.frame], "the tables")
+        return [(t, t.frame[key]) for t, key in found if key is not None]
+
+    def has(self, name: str) -> bool:
+        return any(
+            col.find(name, t.frame.columns) is not None for t in (self.subjects, self.visits)
+        )
+
+    def per_subject(
+        self, name: str, is_time: bool = True, last: bool = False, optional: bool = False
+    ) -> pd.Series:
+        """Read a column with one value a subject. `last` takes it from the last (start, stop] row."""
+        names, read = self.names, []
+        for timeline, column in self.sources(name):
+            ids = self.ids[timeline.subject]
+            if is_time:
+                origin = None
+                if names.origin is not None:
+                    table, dates = self.sources(names.origin)[0]
+                    origin = dates.take(table.bounds[timeline.subject])
+                times = col.read_times(column, ids, origin, names.unit)
+                timeline.frame[column.name] = times
+                column = timeline.frame[column.name]
+            if not optional:
+                col.refuse(column.isna().to_numpy(), ids, f"Column {name!r} is missing")
+            rows = timeline.bounds[1:] - 1 if last and timeline is self.subjects else slice(None)
+            read.append((col.plain(column).iloc[rows], timeline.subject[rows]))
+        subject = np.concatenate([subject for _, subject in read])
+        absent = np.bincount(subject, minlength=len(self)) == 0
+        col.refuse(absent, self.ids, f"Column {name!r} is missing")
+        values = _one_each(pd.concat([values for values, _ in read]), subject, self.ids)
+        return values.astype(float) if is_time else values
+
+    def known(self, timeline: Timeline) -> Bools:
+        """Mark the rows that may be read."""
+        if self.landmark is None:
+            return np.ones(len(timeline.time), bool)
+        return timeline.time <= self.landmark[timeline.subject]
+
+    def covariate(self, name: str, levels: list[Any] | None) -> Covariate:
+        key = (name, None if levels is None else tuple(levels))
+        if key not in self._covariates:
+            self._covariates[key] = self._read_covariate(name, levels)
+        return self._covariates[key]
+
+    def _read_covariate(self, name: str, levels: list[Any] | None) -> Covariate:
+        read = []
+        for timeline, column in self.sources(name):
+            known = self.known(timeline)
+            column = column.where(known | (np.diff(timeline.subject, prepend=-1) != 0))
+            ids = self.ids[timeline.subject]
+            values: Any = (
+                col.read_numbers(column, ids) if levels is None else col.read_factor(column, levels)
+            )
+            read.append(
+                Covariate(timeline, values, np.flatnonzero(timeline.changed(values) & known))
+            )
+        if len(read) == 2:
+            given, repeated = read[0].values, read[1].values
+            visits = self.visits
+            # A visit on the border of two (start, stop] rows may repeat either.
+            sides = [self.subjects.rows_at(visits.subject, visits.time, s) for s in (True, False)]
+            differs = np.all([given[rows] != repeated for rows in sides], axis=0)
+            col.refuse(
+                differs & ~pd.isna(repeated),
+                self.ids[visits.subject],
+                f"Column {name!r} is in both tables, and they disagree",
+                "Rename or drop one of the two.",
+            )
+        timeline, changes = read[0].timeline, read[0].changes
+        col.refuse(
+            (timeline.time[changes] == timeline.time[changes - 1])
+            & ~pd.isna(read[0].values[changes])
+            & ~pd.isna(read[0].values[changes - 1]),
+            self.ids[timeline.subject[changes]],
+            f"Column {name!r} has two values at the same time",
+        )
+        self._refuse_gaps(name, read[0])
+        return read[0]
+
+    def _refuse_gaps(self, name: str, covariate: Covariate) -> None:
+        timeline = covariate.timeline
+        missing = np.diff(timeline.bounds) == 0
+        used = self.known(timeline) | (np.diff(timeline.subject, prepend=-1) != 0)
+        missing[timeline.subject[pd.isna(covariate.values) & used]] = True
+        col.refuse(
+            missing,
+            self.ids,
+            f"Column {name!r} is missing",
+            "Covariates are never imputed: fill it in, or remove those subjects.",
+        )
+
+    def values_at(self, covariate: Covariate, subject: Ints, time: Floats, is_hazard: bool) -> Any:
+        """Carry a covariate forward to each time.
+
+        A hazard sees the value just before its time, so a visit cannot explain an event that
+        happens at that moment. A marker sees the value recorded at its own visit.
+        """
+        timeline = covariate.timeline
+        if not len(covariate.changes):
+            return covariate.values[timeline.bounds[subject]]
+        if self.landmark is not None:
+            time = np.minimum(time, np.nextafter(self.landmark[subject], np.inf))
+        just_before = is_hazard or timeline is self.subjects
+        return covariate.values[timeline.rows_at(subject, time, just_before)]
+
+
+def _match(visit_ids: pd.Series, ids: pd.Index) -> Ints:
+    """Find each visit's subject."""
+    kinds = ["numbers" if v.dtype.kind in "biuf" else "text" for v in (visit_ids, ids)]
+    if len(visit_ids) and kinds[0] != kinds[1]:
+        raise DataError(
+            f"Column {ids.name!r} holds {kinds[0]} in the visits table ({few(visit_ids, 3)}) but "
+            f"{kinds[1]} in the subjects table ({few(ids, 3)}). Convert one to match the other."
+        )
+    subject = ids.get_indexer(pd.Index(visit_ids))
+    problem = f"Column {ids.name!r} has visits but no row in the subjects table"
+    col.refuse(subject < 0, visit_ids, problem)
+    return subject
+
+
+def _one_each(column: pd.Series, subject: Ints, ids: pd.Index) -> pd.Series:
+    """Reduce a column to one value a subject, in order, refusing any that has two."""
+    codes = pd.factorize(column)[0]
+    first = np.unique(subject, return_index=True)[1]
+    problem = f"Column {column.name!r} must be the same in all of a subject's rows, but changes"
+    col.refuse(codes != codes[first][subject], ids[subject], problem)
+    return column.take(first).reset_index(drop=True)

@@ -1,0 +1,253 @@
+"""A specification together with what it has learned from a study.
+
+It turns any cohort's (subject, time) pairs into rows. It holds no subject's data, so a saved fit
+can predict without any.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from ._core import layout as slots
+from ._core.rules import Breaks, time_rule
+from ._core.terms import Rows, Term
+from ._data.cohort import Cohort, Names
+from ._data.study import Study
+from ._errors import SpecificationError, few
+from ._spec import Discrete, Hazard, Marker
+from ._terms.associations import ASSOCIATIONS, Link
+from ._terms.cause import CauseModel, Outcomes, learn_cause
+from ._terms.effects import DiscreteEffects, Effects, NormalEffects
+from ._terms.formula import Formula
+from ._terms.marker import MarkerModel, learn_marker
+from ._terms.parameters import Coordinate, Layout
+from ._typing import Floats, Ints
+
+MAX_EFFECTS, MAX_PARAMETERS = 30, 1_000
+_RESOLVES_KNOTS = 20  # a time rule with this many nodes also breaks at splines' knots
+
+
+def read_outcomes(study: Study, hazards: Mapping[str, Hazard]) -> Outcomes:
+    names = study._cohort.names
+    claims = {name: spec.status or (name,) for name, spec in hazards.items()}
+    labels = [
+        label for group in (names.censored, names.unknown, *claims.values()) for label in group
+    ]
+    if twice := [label for label in labels if labels.count(label) > 1]:
+        raise SpecificationError(f"The status {few(twice)} is given more than one meaning.")
+    return Outcomes(study._entry, study._after, study._end, study._causes(claims))
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    names: Names
+    state: dict[str, Any]  # all that was learned, as plain values and arrays
+    layout: Layout
+    markers: dict[str, MarkerModel]
+    causes: dict[str, CauseModel]
+    effects: Effects
+    coordinates: list[tuple[str, str]]  # the variable and the row that name each one
+
+    @classmethod
+    def learn(
+        cls,
+        study: Study,
+        markers: Mapping[str, Marker],
+        hazards: Mapping[str, Hazard],
+        discrete: Discrete | None,
+    ) -> Self:
+        cohort, outcomes = study._cohort, read_outcomes(study, hazards)
+        end = outcomes.end
+        state: dict[str, Any] = {
+            "clock": {"horizon": float(end.max()), "typical": float(end.mean())},
+            "subjects": len(end),
+            "censored": int((outcomes.cause < 0).sum()),
+            "markers": {name: learn_marker(name, m, cohort, end) for name, m in markers.items()},
+        }
+        models = _markers(markers, state, Layout())
+        state["causes"] = {
+            name: learn_cause(name, spec, cohort, outcomes, outcomes.cause == k, models)
+            for k, (name, spec) in enumerate(hazards.items())
+        }
+        return cls.create(cohort.names, state, markers, hazards, discrete)
+
+    @classmethod
+    def create(
+        cls,
+        names: Names,
+        state: dict[str, Any],
+        markers: Mapping[str, Marker],
+        hazards: Mapping[str, Hazard],
+        discrete: Discrete | None,
+    ) -> Self:
+        layout = Layout()
+        models = _markers(markers, state, layout)
+        causes = {
+            name: CauseModel.create(
+                name, spec, state["causes"][name], layout, models, state["clock"]
+            )
+            for name, spec in hazards.items()
+        }
+        labels = [f"{m.name}:{x}" for m in models.values() for x in m.formulas["random"].labels]
+        if not 1 <= len(labels) <= MAX_EFFECTS:
+            raise SpecificationError(
+                f"A joint model takes 1 to {MAX_EFFECTS} random effects, not {len(labels)}."
+            )
+        scales = np.concatenate([marker.effect_scales for marker in models.values()])
+        effects: Effects = NormalEffects(labels, scales)
+        if discrete is not None:
+            effects = DiscreteEffects(labels, scales, discrete.points)
+        coordinates = [(v.name, row) for v in layout.variables.values() for row in v.rows]
+        coordinates += effects.add_to(layout)
+        if len(layout.rows) > MAX_PARAMETERS:
+            raise SpecificationError(
+                f"The model has {len(layout.rows):,} parameters, and the limit is {MAX_PARAMETERS:,}."
+            )
+        return cls(names, state, layout, models, causes, effects, coordinates)
+
+    @property
+    def horizon(self) -> float:
+        return float(self.state["clock"]["horizon"])
+
+    @property
+    def columns(self) -> set[str]:
+        """The names of all the columns that the model reads."""
+        parts: list[Any] = [*self.markers.values(), *self.causes.values()]
+        used = {name for part in parts for f in part.formulas.values() for name in f.columns}
+        return used | {v for k, v in vars(self.names).items() if isinstance(v, str) and k != "unit"}
+
+    @property
+    def head(self) -> int:
+        """The number of parameters before those of the effects' distribution."""
+        return len(self.coordinates) - len(self.effects.priors())
+
+    def priors(self) -> list[Coordinate]:
+        typical = self.state["clock"]["typical"]
+        priors = [prior for marker in self.markers.values() for prior in marker.priors(typical)]
+        priors += [prior for cause in self.causes.values() for prior in cause.priors()]
+        return priors + self.effects.priors()
+
+    def refuse_unidentified(self) -> None:
+        parts: list[Any] = [*self.markers.values(), *self.causes.values()]
+        if problems := [problem for part in parts for problem in part.state["problems"]]:
+            raise SpecificationError(" ".join(["The model cannot be fitted.", *problems]))
+
+    def vector(self, params: Mapping[str, Any]) -> Floats:
+        """Check and order a user's parameters. The likelihood needs no smoothing scales."""
+        priors, rows = self.priors(), self.layout.rows
+        smoothing = [
+            v.positions for k, v in self.layout.variables.items() if k.endswith("_baseline_sd")
+        ]
+        values = self.layout.vector(params, [i for positions in smoothing for i in positions])
+        for i, prior in enumerate(priors[: self.head]):
+            value = sum(values[j] * w for j, w in (prior.combination or {i: 1.0}).items())
+            if not prior.lower < value < prior.upper:
+                bound = (
+                    "above the one before"
+                    if prior.fixed
+                    else f"in ({prior.lower:g}, {prior.upper:g})"
+                )
+                raise SpecificationError(f"{rows[i]} must be {bound}, not {values[i]:g}.")
+        self.effects.check(values)
+        return values
+
+    def hazards(self, cohort: Cohort, subject: Ints, time: Floats) -> list[Rows]:
+        """Return each cause's log hazard at these times. Each row's unit is its subject."""
+
+        @cache
+        def follow(link: Link) -> Floats:
+            rows = ASSOCIATIONS[link.kind].rows
+            assert rows is not None
+            path = _Trajectory(self.markers[link.marker], cohort, self.horizon)
+            return rows(path, subject, np.maximum(time - link.lag, 0))
+
+        return [
+            Rows(slots.EXPOSURE, subject, tuple(cause.terms(cohort, subject, time, follow)))
+            for cause in self.causes.values()
+        ]
+
+    def weighted(self, rows: list[Rows], weight: Floats, unit: Ints, kind: int) -> list[Rows]:
+        """Give the causes' rows their weights, units and kind."""
+        term = Term(slots.WEIGHT, weight, self.layout.one, self.layout.one)
+        return [Rows(kind, unit, (*each.terms, term)) for each in rows]
+
+    def breaks(self, cohort: Cohort, nodes: int, *more: tuple[Ints, Floats]) -> Breaks:
+        """Collect the times at which a hazard may jump, and `more` by subject."""
+        soft = nodes >= _RESOLVES_KNOTS
+        lagged: list[tuple[Formula, float]] = []
+        common: list[float] = []
+        for cause in self.causes.values():
+            lagged += [(formula, 0.0) for formula in cause.formulas.values()]
+            lagged += [
+                (f, link.lag) for link in cause.links for f in self.markers[link.marker].parts
+            ]
+            if cause.baseline.has_jumps or (soft and cause.baseline.knots):
+                common += [*cause.baseline.knots, self.horizon]
+        return _breaks(cohort, lagged, soft, common, list(more))
+
+    def time_nodes(
+        self, subject: Ints, start: Floats, end: Floats, breaks: Breaks, nodes: int
+    ) -> tuple[Ints, Floats, Floats]:
+        """Return each node's interval, time and weight, for the hazards over (start, end]."""
+        singular = any(cause.baseline.is_singular for cause in self.causes.values())
+        return time_rule(subject, start, end, breaks, nodes, self.horizon, singular)
+
+    def exposure(
+        self, cohort: Cohort, subject: Ints, start: Floats, end: Floats, breaks: Breaks, nodes: int
+    ) -> list[Rows]:
+        """Return the rows of each cause's cumulative hazard. Each interval is a unit."""
+        unit, time, weight = self.time_nodes(subject, start, end, breaks, nodes)
+        return self.weighted(
+            self.hazards(cohort, subject[unit], time), weight, unit, slots.EXPOSURE
+        )
+
+
+def _markers(
+    specs: Mapping[str, Marker], state: dict[str, Any], layout: Layout
+) -> dict[str, MarkerModel]:
+    models, q = {}, 0
+    for name, spec in specs.items():
+        models[name] = MarkerModel.create(name, spec, state["markers"][name], layout, q)
+        q = models[name].effects.stop
+    return models
+
+
+def _breaks(
+    cohort: Cohort,
+    lagged: list[tuple[Formula, float]],
+    soft: bool,
+    common: list[float],
+    own: list[tuple[Ints, Floats]],
+) -> Breaks:
+    time = cohort.names.time
+    for formula, lag in dict.fromkeys(lagged):
+        common += [lag + t for t in [0.0, *formula.jumps(time), *formula.knots(time) * soft]]
+        own += [(subject, lag + t) for subject, t in formula.changes(cohort)]
+    keys = np.unique(np.concatenate([np.empty(0), *(subject + 1j * t for subject, t in own)]))
+    return Breaks(np.unique([t for t in common if t > 0]), keys.real.astype(np.intp), keys.imag)
+
+
+@dataclass(frozen=True)
+class _Trajectory:
+    marker: MarkerModel
+    cohort: Cohort
+    horizon: float
+
+    def at(self, subject: Ints, time: Floats, covariates_at: Floats) -> Floats:
+        return self.marker.design(self.cohort, subject, time, covariates_at)
+
+    def integral(self, subject: Ints, time: Floats) -> Floats:
+        # Each subject's times cut the axis into stretches, which are integrated once and summed.
+        keys, index = np.unique(subject + 1j * time, return_inverse=True)
+        owner, end = keys.real.astype(np.intp), keys.imag
+        is_first = np.diff(owner, prepend=-1) != 0
+        start = np.where(is_first, 0.0, np.roll(end, 1))
+        breaks = _breaks(self.cohort, [(part, 0.0) for part in self.marker.parts], True, [], [])
+        stretch, t, weight = time_rule(owner, start, end, breaks, 12, self.horizon)
+        rows = self.at(owner[stretch], t, t) * weight[:, None]
+        sums = np.stack([np.bincount(stretch, column, len(keys)) for column in rows.T], axis=1)
+        return pd.DataFrame(sums).groupby(owner).cumsum().to_numpy()[index]

@@ -1,0 +1,361 @@
+"""A fitted model. Its methods hand over to the modules in `_results`."""
+
+import json
+import os
+import time
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ._data.study import Study
+from ._errors import ConvergenceWarning, check_count
+from ._inference.accuracy import TOLERANCE
+from ._inference.diagnostics import Diagnostics
+from ._inference.sampling import Options, Run
+from ._integration import Integration, decode, encode
+from ._likelihood import Likelihood
+from ._model import JointModel
+from ._results import (
+    description,
+    loo,
+    posterior,
+    predictive,
+    questions,
+    reports,
+    residuals,
+    risks,
+    scores,
+    storage,
+    trajectories,
+)
+from ._results.table import Table
+from ._threads import CORES
+from ._typing import Floats, Seed
+
+
+class Fit:
+    """The result of `JointModel.fit` or `load`.
+
+    Attributes
+    ----------
+    model : JointModel
+    idata : xarray.DataTree
+        ArviZ's tree, in the user's units. Past 2,000 subjects, `add_subjects` adds the
+        `log_likelihood` group and, for a marginal fit, `re`.
+    """
+
+    def __init__(self, model: JointModel, idata: xr.DataTree) -> None:
+        self.model, self.idata = model, idata
+
+    @classmethod
+    def _from_run(cls, model: JointModel, run: Run, options: Options, began: float) -> Self:
+        fit = cls(model, posterior.to_tree(model, run))
+        fit.__dict__["_diagnostics"] = run.diagnostics
+        fit.idata.attrs = {
+            "formulation": "sampled" if run.plan.is_sampled else "marginal",
+            "integration": json.dumps(encode(run.plan.setting.integration)),
+            "integration_shift": run.shift,
+            "target_accept": run.target_accept,
+            "interrupted": int(run.chains.interrupted),
+            "sampling_seconds": run.seconds,
+        }
+        if len(model.study) <= posterior.EAGER_SUBJECTS and not run.chains.interrupted:
+            try:
+                fit._add_subjects(run.plan.setting.likelihood, options.threads, run.seed)
+            except KeyboardInterrupt:
+                fit.idata.attrs["interrupted"] = 1
+        fit.idata.attrs["seconds"] = time.perf_counter() - began
+        return fit
+
+    def _warned(self) -> Self:
+        if self.problems:
+            package = os.path.dirname(__file__)
+            warnings.warn(
+                " ".join(self.problems), ConvergenceWarning, skip_file_prefixes=(package,)
+            )
+        return self
+
+    @cached_property
+    def _params(self) -> Floats:
+        return posterior.from_tree(self.model._design, self.idata)
+
+    @cached_property
+    def _diagnostics(self) -> Diagnostics:
+        divergences = int(self.idata["sample_stats"]["diverging"].sum())
+        return Diagnostics.of(self._params, self.model.parameters, divergences)
+
+    @property
+    def _likelihood(self) -> Likelihood:
+        return self.model._likelihood(self.integration.time_nodes)
+
+    def _draws(self, draws: int) -> Floats:
+        check_count("draws", draws, 1, 10**6)
+        return posterior.thinned(self._params, draws)
+
+    @property
+    def formulation(self) -> str:
+        return str(self.idata.attrs["formulation"])
+
+    @property
+    def integration(self) -> Integration:
+        """The rule that sampling used."""
+        return decode(json.loads(self.idata.attrs["integration"]))
+
+    @property
+    def params(self) -> pd.Series:
+        """The posterior means, as `log_likelihood` and `simulate` take them."""
+        return pd.Series(self._params.mean(axis=(0, 1)), self.model.parameters, name="mean")
+
+    @property
+    def problems(self) -> list[str]:
+        """The checks that failed, each with what to do. It is empty if all passed."""
+        found, shift = self._diagnostics.problems, self.idata.attrs["integration_shift"]
+        if shift > TOLERANCE:
+            found.append(
+                f"A finer integration would move a posterior mean by {shift:.2f} sd. Give a finer "
+                "`integration=`, or use formulation='sampled'."
+            )
+        if self.idata.attrs["interrupted"]:
+            found.insert(0, "The fit was interrupted. It holds the draws so far.")
+        return found
+
+    def summary(self, **options: Any) -> pd.DataFrame:
+        """Return ArviZ's summary of the population parameters, unrounded.
+
+        `options` go to `arviz.summary`, such as `ci_prob=0.95`.
+        """
+        import arviz as az
+
+        defaults = {"var_names": list(self.model._design.layout.variables), "round_to": "none"}
+        return pd.DataFrame(az.summary(self.idata, **defaults | options))
+
+    def add_subjects(self, random_seed: Seed = 0) -> Self:
+        """Add `re` and the `log_likelihood` group to `idata` if it lacks them, and return the fit."""
+        self._add_subjects(self._likelihood, CORES, random_seed)
+        return self
+
+    def _add_subjects(self, likelihood: Likelihood, cores: int, seed: Seed) -> None:
+        model, params = self.model, self._params
+        posterior.refuse_too_many(params, len(model.study) * (1 + model._design.effects.q))
+        if "re" not in self.idata["posterior"]:
+            self.idata["posterior"]["re"] = posterior.by_subject(
+                model, posterior.effects(likelihood, params, cores, seed)
+            )
+        if "log_likelihood" not in self.idata.children:
+            values = posterior.pointwise(likelihood, self.integration, params, cores)
+            self.idata["log_likelihood"] = posterior.by_subject(model, values).to_dataset(
+                name="joint"
+            )
+
+    def thin(self, draws: int) -> Self:
+        """Return the fit with about `draws` evenly spaced draws in each chain."""
+        check_count("draws", draws, 1, 10**6)
+        every = max(self._params.shape[1] // draws, 1)
+        return type(self)(
+            self.model, self.idata.isel(draw=slice(None, None, every), missing_dims="ignore")
+        )
+
+    def extend(
+        self,
+        draws: int = 1000,
+        *,
+        cores: int | None = None,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> Self:
+        """Return the fit with `draws` more in each chain. Each chain warms up afresh first."""
+        chains, done, _ = self._params.shape
+        # The seed that made the first draws must not make the same ones again.
+        seed = np.random.default_rng(
+            [int(np.random.default_rng(random_seed).integers(2**63)), done]
+        )
+        options = Options(
+            draws, None, chains, cores, self.idata.attrs["target_accept"], seed, progressbar
+        )
+        began = time.perf_counter()
+        more = self._from_run(
+            self.model,
+            self.model._sample(self.formulation, self.integration, options),
+            options,
+            began,
+        )
+        if len(more._params) < chains:
+            return self._warned()
+        if "log_likelihood" in self.idata.children or "log_likelihood" in more.idata.children:
+            self.add_subjects(seed)
+            more.add_subjects(seed)
+        return type(self)(self.model, posterior.join(self.idata, more.idata))._warned()
+
+    def save(self, path: str | os.PathLike[str], *, subjects: bool = True) -> None:
+        """Write one netCDF file, which `load` and ArviZ open.
+
+        With `subjects=False` it holds no table, id, effect or likelihood of any subject.
+        """
+        storage.save(self, path, subjects)
+
+    def loo(self, target: str = "joint", **options: Any) -> Any:
+        """Return ArviZ's PSIS-LOO, leaving out one subject at a time.
+
+        `target="joint"` scores markers and events together. "events" scores the events given the
+        markers, which is the sharper way to compare associations. `options` go to `arviz.loo`.
+        """
+        return loo.loo(self, target, options)
+
+    def posterior_predictive(
+        self, draws: int = 100, random_seed: Seed = 0
+    ) -> predictive.PredictiveCheck:
+        """Compare the study with `draws` simulated ones, in which visits stop at the event."""
+        return predictive.check(self.model, self._draws(draws), random_seed)
+
+    def hazard_ratios(self, *, ci_prob: float = 0.95) -> Table:
+        """Return exp(coefficient) by cause and term: the posterior `median`, `lower` and `upper`."""
+        return reports.hazard_ratios(self, ci_prob)
+
+    def baseline_hazard(
+        self, times: Sequence[float] | None = None, *, ci_prob: float = 0.95
+    ) -> Table:
+        """Return each cause's hazard with every covariate and association at 0."""
+        return reports.baseline_hazard(self, times, ci_prob)
+
+    def random_effects(self, *, draws: int = 200) -> Table:
+        """Return the posterior `mean` and `sd` of each subject's effects."""
+        return reports.random_effects(self, self._draws(draws))
+
+    def class_probabilities(self, *, draws: int = 200) -> pd.DataFrame:
+        """Return each subject's probability of each support point, for `Discrete` effects."""
+        return reports.class_probabilities(self, self._draws(draws))
+
+    def fitted(self, *, draws: int = 200) -> Table:
+        """Return each value's `linear_predictor`, `fitted` mean and `residual`, given its subject."""
+        return residuals.fitted(self, self._draws(draws))
+
+    def residuals(self, kind: str = "marker", *, draws: int = 200) -> Table:
+        """Return "marker" (standardised), "martingale" or "cox_snell" residuals."""
+        return residuals.residuals(self, kind, self._draws(draws))
+
+    def linear_predictor(
+        self, times: Sequence[float] | None = None, *, draws: int = 200
+    ) -> pd.DataFrame:
+        """Return each subject's log hazard ratio to the baseline, at `times` or the end of follow-up."""
+        return reports.linear_predictor(self, times, self._draws(draws))
+
+    def predict_risk(
+        self,
+        visits: pd.DataFrame | None,
+        subjects: pd.DataFrame | None = None,
+        *,
+        landmark: Any,
+        times: Any = None,
+        horizon: Any = None,
+        draws: int = 200,
+        ci_prob: float = 0.95,
+        return_draws: bool = False,
+    ) -> Any:
+        """Predict each cause's cumulative incidence for subjects who are event-free at a landmark.
+
+        Parameters
+        ----------
+        visits, subjects : DataFrame
+            As for `Study`, but with no need for outcomes. Visits after the landmark are ignored.
+        landmark : float, column name, or Series by id
+        times : float or list
+            On the study's clock, and the same for everyone.
+        horizon : float, column name, or Series by id
+            In place of `times`, one time for each subject.
+        draws : int
+            The number of evenly spaced posterior draws. Random effects are integrated by
+            quadrature, so the answer is always the same.
+        return_draws : bool
+            Return an xarray with dims draw, subject, cause and time.
+
+        Returns
+        -------
+        Table
+            id, `cause`, `time`, `mean`, `lower` and `upper`, with "event-free" as one more
+            cause. The interval is for the risk given these data, across the parameters.
+        """
+        question = questions.ask(self.model._design, visits, subjects, landmark)
+        return risks.predict(question, self._draws(draws), times, horizon, ci_prob, return_draws)
+
+    def predict_marker(
+        self,
+        visits: pd.DataFrame | None,
+        subjects: pd.DataFrame | None = None,
+        *,
+        times: Any,
+        landmark: Any = None,
+        draws: int = 500,
+        ci_prob: float = 0.95,
+    ) -> Table:
+        """Predict subjects' markers, given their values and survival up to the landmark.
+
+        The landmark defaults to each subject's last visit. The result has id, `marker`, `time`,
+        `mean`, `lower` and `upper` for the mean, and `new_lower` and `new_upper` for a new value.
+        They are on the scale of the formula's response, such as log(bili).
+        """
+        question = questions.ask(self.model._design, visits, subjects, landmark)
+        return trajectories.predict(question, self._draws(draws), times, ci_prob)
+
+    def population_risk(
+        self,
+        covariates: pd.DataFrame | None = None,
+        *,
+        times: Any,
+        draws: int = 200,
+        ci_prob: float = 0.95,
+    ) -> Table:
+        """Return the cumulative incidence from time 0, over all b, for each row of `covariates`."""
+        return risks.population(self.model._design, covariates, self._draws(draws), times, ci_prob)
+
+    def population_marker(
+        self,
+        covariates: pd.DataFrame | None = None,
+        *,
+        times: Any,
+        draws: int = 500,
+        ci_prob: float = 0.95,
+    ) -> Table:
+        """Return the markers' means over all b, had no one left, for each row of `covariates`."""
+        return trajectories.population(
+            self.model._design, covariates, self._draws(draws), times, ci_prob
+        )
+
+    def plot_prediction(
+        self,
+        visits: pd.DataFrame | None,
+        subjects: pd.DataFrame | None = None,
+        *,
+        landmark: Any,
+        horizon: float,
+    ) -> Any:
+        """Plot one subject's values and trajectory beside the risks, with a row for each landmark."""
+        from ._results.plots import plot_prediction
+
+        return plot_prediction(self, visits, subjects, landmark, horizon)
+
+    def score(
+        self,
+        study: Study | None = None,
+        *,
+        landmark: Any,
+        horizon: Any,
+        draws: int = 200,
+        ci_prob: float = 0.95,
+    ) -> scores.Scores:
+        """Score the predicted risks of a study's subjects, by default those of the fit.
+
+        `landmark` and `horizon` are times on the study's clock, or lists of them in pairs. The
+        result has a row for each cause and pair, with `auc`, `brier` and `brier_null`, the Brier
+        score of a model without covariates.
+        """
+        study = self.model.study if study is None else study
+        predictions = scores.predict(self.model, self._draws(draws), study, landmark, horizon)
+        return scores.score(predictions, self.model._design, ci_prob)
+
+    def __repr__(self) -> str:
+        return description.describe_fit(self)

@@ -1,0 +1,1 @@
+"""From a likelihood and priors to estimates and draws."""

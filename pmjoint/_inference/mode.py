@@ -1,0 +1,179 @@
+"""Finds the mode and the curvature there, and from them coordinates in which NUTS has it easy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize
+
+from .._core.transforms import unwhiten
+from .._errors import SpecificationError
+from .._typing import Floats, Ints
+from .space import Space
+
+type LogDensity = Callable[[Floats], tuple[float, Floats]]
+
+_ROUNDS = 12
+_STEP = 0.01  # of finite differences, in sds
+_NO_GRADIENT = np.empty(0)
+
+
+class Smoothing(NamedTuple):
+    """The data's evidence on one baseline's shrunk coefficients, in axes that separate it."""
+
+    axes: Floats
+    precision: Floats
+    score: Floats  # precision times estimate
+    mean: float  # of the smoothing scale's x
+    sd: float
+    origin: float  # log of the scale, less its x
+
+
+@dataclass(frozen=True, eq=False)
+class Mode:
+    """The mode in x, with each smoothing scale held at the centre of its own posterior.
+
+    A joint mode would shrink those scales to 0.
+    """
+
+    x: Floats
+    free: Ints
+    root: Floats  # (free, free); root root' is the inverse curvature
+    smoothing: dict[int, Smoothing]
+    distance: float  # to the true mode, in sds, by Newton's step
+    is_peak: bool
+    evaluations: int
+
+    @property
+    def covariance(self) -> Floats:
+        full = np.zeros((len(self.x),) * 2)
+        full[np.ix_(self.free, self.free)] = self.root @ self.root.T
+        return full
+
+
+def find_mode(
+    density: LogDensity, space: Space, subjects: int, tolerance: float, start: Mode | None = None
+) -> Mode:
+    """Alternate L-BFGS with finite-difference curvature, which rescales the next round."""
+    free = np.setdiff1d(np.flatnonzero(~space.unused), list(space.smoothed))
+    x, root, calls = np.zeros(space.size), np.eye(len(free)) / np.sqrt(subjects), 0
+    if start is not None:
+        x, root = (
+            start.x.copy(),
+            np.linalg.cholesky(start.covariance[np.ix_(free, free)] + 1e-12 * root**2),
+        )
+
+    def objective(step: Floats) -> tuple[float, Floats]:
+        nonlocal calls
+        calls += 1
+        moved = x.copy()
+        moved[free] += root @ step
+        with np.errstate(all="ignore"):
+            value, gradient = density(moved)
+        if not np.isfinite(value + gradient.sum()):
+            return 1e100, np.zeros(len(free))
+        return -value, -root.T @ gradient[free]
+
+    origin = np.zeros(len(free))
+    if objective(origin)[0] == 1e100:
+        raise SpecificationError("The log density is not finite at the start. Check the priors.")
+    for attempt in range(_ROUNDS):
+        rough = attempt == 0 and start is None
+        options = {
+            "maxiter": 40 if rough else 100,
+            "gtol": 0.3 if rough else tolerance / 10,
+            "ftol": 0,
+            "maxcor": 30,
+        }
+        found = minimize(objective, origin, jac=True, method="L-BFGS-B", options=options)
+        x[free] += root @ found.x
+        slope = objective(origin)[1]
+        curvature = (
+            np.array([objective(step)[1] - slope for step in _STEP * np.eye(len(free))]) / _STEP
+        )
+        sizes, axes = np.linalg.eigh((curvature + curvature.T) / 2)
+        is_peak = bool(sizes[0] > 0)
+        scaling = axes / np.sqrt(np.maximum(np.abs(sizes), 1e-6))
+        root, newton = root @ scaling, -scaling.T @ slope
+        distance = float(np.linalg.norm(newton))
+        target = x.copy()
+        target[free] += root @ newton * min(1.0, 3 / max(distance, 1e-300))
+        smoothing = {
+            parent: _smoothing(space, target, parent, root[np.searchsorted(free, children)])
+            for parent, children in space.smoothed.items()
+        }
+        unsettled = [
+            p for p, each in smoothing.items() if abs(each.mean - x[p]) > max(tolerance, 0.05)
+        ]
+        if attempt == _ROUNDS - 1 or (distance < tolerance and not unsettled):
+            break
+        for parent in unsettled:
+            x[parent] = smoothing[parent].mean
+    return Mode(x, free, root, smoothing, distance, is_peak, calls)
+
+
+def _smoothing(space: Space, x: Floats, parent: int, root: Floats) -> Smoothing:
+    """Find a smoothing scale's posterior on a grid, with its coefficients integrated out."""
+    children, scale = space.smoothed[parent], space.at(x).rows[0, parent]
+    variances, axes = np.linalg.eigh(root @ root.T)
+    precision = np.maximum(1 / variances - scale**-2, 0)
+    score = (axes.T @ x[children]) * np.where(precision > 0, 1 / variances, 0)
+    grid, log_density = x[parent] + np.linspace(-5, 5, 51), []
+    flat = x.copy()
+    flat[children] = 0
+    for flat[parent] in grid:
+        point = space.at(flat)
+        total = precision + point.rows[0, parent] ** -2
+        log_density.append(point.log_prior + 0.5 * (score**2 / total - np.log(total)).sum())
+    weights = np.exp(np.array(log_density) - max(log_density))
+    mean = np.average(grid, weights=weights)
+    sd = max(np.sqrt(np.average((grid - mean) ** 2, weights=weights)), 0.05)
+    return Smoothing(
+        axes, precision, score, float(mean), float(sd), float(np.log(scale) - x[parent])
+    )
+
+
+class Whitening:
+    """The map from nearly standard normal z to x. Any further z pass through unchanged."""
+
+    def __init__(self, mode: Mode, space: Space) -> None:
+        size, covariance = space.size, mode.covariance
+        shrunk = np.concatenate([np.empty(0, np.intp), *space.smoothed.values()])
+        rest = np.setdiff1d(mode.free, shrunk)
+        self._origin, self._matrix = mode.x.copy(), np.zeros((size, size))
+        # The rest are regressed on the shrunk coefficients, and so follow them as the scale moves.
+        slopes = np.linalg.solve(
+            covariance[np.ix_(shrunk, shrunk)], covariance[np.ix_(shrunk, rest)]
+        ).T
+        residual = covariance[np.ix_(rest, rest)] - slopes @ covariance[np.ix_(shrunk, rest)]
+        variances, axes = np.linalg.eigh(residual)
+        self._matrix[np.ix_(rest, rest)] = axes * np.sqrt(np.abs(variances)) @ axes.T
+        pairs, evidence = [], []
+        for parent, children in space.smoothed.items():
+            each = mode.smoothing[parent]
+            # `unwhiten` takes the scale to be exp(x), so the coefficients are measured to match.
+            unit = np.exp(each.origin)
+            self._origin[parent], self._matrix[parent, parent] = each.mean, each.sd
+            self._matrix[np.ix_(children, children)] = each.axes * unit
+            pairs += [(child, parent) for child in children]
+            evidence += list(zip(each.precision * unit**2, each.score * unit, strict=True))
+        self._matrix[np.ix_(rest, shrunk)] = slopes @ self._matrix[np.ix_(shrunk, shrunk)]
+        self._origin[rest] -= slopes @ mode.x[shrunk]
+        self._origin[shrunk] = 0
+        self._pairs = np.array(pairs, np.intp).reshape(-1, 2)
+        self._evidence = np.array(evidence, float).reshape(-1, 2)
+
+    def x(self, z: Floats) -> Floats:
+        return unwhiten(z, self._origin, self._matrix, self._pairs, self._evidence, _NO_GRADIENT)[1]
+
+    def wrap(self, density: LogDensity) -> LogDensity:
+        """Restate a log density of x as one of z."""
+        fixed = self._origin, self._matrix, self._pairs, self._evidence
+
+        def whitened(z: Floats) -> tuple[float, Floats]:
+            log_jacobian, x = unwhiten(z, *fixed, _NO_GRADIENT)
+            value, gradient = density(x)
+            return value + log_jacobian, unwhiten(z, *fixed, gradient)[1]
+
+        return whitened

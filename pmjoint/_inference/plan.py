@@ -1,0 +1,99 @@
+"""What is settled before sampling: the formulation, the integration and the whitening."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Self
+
+import numpy as np
+
+from .._errors import SpecificationError, choose
+from .._integration import GRID_DIRECTIONS, Integration
+from .._likelihood import Records
+from .._terms.effects import DiscreteEffects
+from .._typing import Floats
+from . import accuracy
+from .accuracy import Setting
+from .maximum import search
+from .mode import LogDensity, Whitening
+from .priors import Priors
+from .space import Space
+
+MAX_SAMPLED = 25_000  # subjects times effects, past which "auto" stays marginal
+_MANY_NODES = 200  # past which sampling the effects is the faster
+_TOLERANCE = 0.5  # sds from the mode; warm-up does the rest
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    space: Space
+    setting: Setting
+    whitening: Whitening
+    is_sampled: bool
+
+    @classmethod
+    def make(
+        cls,
+        records: Records,
+        priors: Priors,
+        formulation: str,
+        integration: Integration | None,
+        cores: int,
+    ) -> Self:
+        choose(dict.fromkeys(["auto", "marginal", "sampled"]), formulation, "formulation")
+        effects = records.design.effects
+        is_discrete = isinstance(effects, DiscreteEffects)
+        if is_discrete and formulation == "sampled":
+            raise SpecificationError(
+                "Discrete random effects are summed exactly. Use formulation='marginal'."
+            )
+        space, setting = Space(records.design, priors), Setting.first(records, integration)
+        is_small = len(records.cohort) * effects.q <= MAX_SAMPLED
+        may_sample = formulation == "auto" and is_small and not is_discrete and not integration
+        is_sampled = formulation == "sampled" or (
+            may_sample and setting.likelihood.rank > GRID_DIRECTIONS
+        )
+        if is_sampled:
+            setting = replace(setting, needs_nodes=setting.likelihood.has_entry)
+
+        mode = search(setting, space, _TOLERANCE, cores)
+        whitening, jacobian = Whitening(mode, space), space.jacobian(mode.x)
+        z = np.random.default_rng(0).standard_normal((4 if is_small else 1, space.size))
+        points = [space.at(whitening.x(each)).params for each in (*z, *-z)]
+        setting, moved = accuracy.choose(
+            setting, points, jacobian @ mode.covariance @ jacobian.T, cores
+        )
+        if moved > 2 * _TOLERANCE:
+            whitening = Whitening(search(setting, space, _TOLERANCE, cores, mode), space)
+        if may_sample and len(setting.rule.nodes(points[0]).log_weights) > _MANY_NODES:
+            is_sampled, setting = True, replace(setting, needs_nodes=setting.likelihood.has_entry)
+        return cls(space, setting, whitening, is_sampled)
+
+    @cached_property
+    def size(self) -> int:
+        """The number of dimensions that are sampled."""
+        records = self.setting.likelihoods.records
+        return self.space.size + self.is_sampled * len(records.cohort) * records.design.effects.q
+
+    def density(self, cores: int) -> LogDensity:
+        """Return the log density of z, with its gradient, computed on `cores` threads."""
+        space, likelihood, rule = self.space, self.setting.likelihood, self.setting.rule
+        if not self.is_sampled:
+            return self.whitening.wrap(
+                space.posterior(partial(likelihood.gradient, rule=rule, cores=cores))
+            )
+
+        def joint(x: Floats) -> tuple[float, Floats]:
+            point = space.at(x[: space.size])
+            value, by_params, by_z = likelihood.sampled_gradient(
+                point.params, x[space.size :], rule, cores
+            )
+            return point.log_prior + value, np.concatenate([space.gradient(point, by_params), by_z])
+
+        return self.whitening.wrap(joint)
+
+    def params(self, z: Floats) -> Floats:
+        """Turn draws (chains, draws, size) into parameters (chains, draws, parameters)."""
+        heads = np.ascontiguousarray(z[..., : self.space.size])
+        return np.array(
+            [[self.space.at(self.whitening.x(d)).params for d in chain] for chain in heads]
+        )

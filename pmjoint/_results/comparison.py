@@ -1,0 +1,119 @@
+"""Compares two fits of one model."""
+
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+
+from .._errors import SpecificationError
+from .._fit import Fit
+from .._inference.accuracy import TOLERANCE
+from .._model import JointModel
+from .storage import describe, used_tables
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """The result of `compare_formulations`.
+
+    Attributes
+    ----------
+    parameters : DataFrame
+        Both means and sds, and the second mean less the first, in posterior sds (`difference_sd`)
+        and in Monte Carlo standard errors (`difference_mcse`).
+    fits : DataFrame
+        Each fit's time, lowest bulk ESS, ESS a second, largest R-hat and divergences.
+    agree : bool
+    verdict : str
+    """
+
+    parameters: pd.DataFrame
+    fits: pd.DataFrame
+    agree: bool
+    verdict: str
+    _draws: dict[str, Any]
+
+    def plot(self, rows: list[str] | None = None) -> Any:
+        """Overlay the posteriors of `rows`, by default all but the baselines' coefficients."""
+        from .plots import plot_posteriors
+
+        names = self.parameters.index
+        chosen = (
+            names[~names.str.contains("_baseline[", regex=False)][:48] if rows is None else rows
+        )
+        return plot_posteriors({label: draws[chosen] for label, draws in self._draws.items()})
+
+    def __repr__(self) -> str:
+        tables = [t.to_string(float_format="{:.4g}".format) for t in (self.fits, self.parameters)]
+        return "\n\n".join([self.verdict, *tables])
+
+    def _repr_html_(self) -> str:
+        tables = [t.to_html(float_format="{:.4g}".format) for t in (self.fits, self.parameters)]
+        return f"<p>{escape(self.verdict)}</p>" + "".join(tables)
+
+
+def _refuse_different(a: JointModel, b: JointModel) -> None:
+    specs = [
+        (dict(m.markers), dict(m.hazards), dict(m.priors), m.random_effects, m.parameters)
+        for m in (a, b)
+    ]
+    if specs[0] != specs[1]:
+        raise SpecificationError(
+            "These fits are of different models. Compare those by `fit.loo()`."
+        )
+    if a._study is None or b._study is None:
+        same = describe(a) == describe(b)
+    else:
+        same = all(x.equals(y) for x, y in zip(used_tables(a), used_tables(b), strict=True))
+    if not same:
+        raise SpecificationError("These fits are of different data, so they cannot be compared.")
+
+
+def compare_formulations(a: Fit, b: Fit) -> Comparison:
+    """Compare two fits of the same model and data, usually one marginal and one sampled."""
+    from arviz_stats.base import array_stats
+
+    _refuse_different(a.model, b.model)
+    labels = (a.formulation, b.formulation) if a.formulation != b.formulation else ("a", "b")
+    fits, rows = dict(zip(labels, (a, b), strict=True)), a.model.parameters
+    draws = {
+        k: pd.DataFrame(fit._params.reshape(-1, len(rows)), columns=rows) for k, fit in fits.items()
+    }
+    means, sds = (
+        pd.DataFrame({k: getattr(d, f)() for k, d in draws.items()}) for f in ("mean", "std")
+    )
+    errors = [array_stats.mcse(fit._params, chain_axis=0, draw_axis=1) for fit in (a, b)]
+    difference = means[labels[1]] - means[labels[0]]
+    in_sds, in_errors = difference / np.sqrt((sds**2).mean(axis=1)), difference / np.hypot(*errors)
+    parameters = pd.concat([means.add_prefix("mean_"), sds.add_prefix("sd_")], axis=1)
+    parameters = parameters.assign(difference_sd=in_sds, difference_mcse=in_errors)
+    table = pd.DataFrame([_performance(fit) for fit in (a, b)], list(labels))
+
+    # A difference counts if it is beyond chance among this many, and beyond the integration's error.
+    differs = (in_errors.abs() > ndtri(1 - 0.001 / len(rows))) & (in_sds.abs() > 2 * TOLERANCE)
+    worst = (in_sds[differs] if differs.any() else in_sds).abs().idxmax()
+    largest = (
+        f"{abs(in_sds[worst]):.2f} sd ({abs(in_errors[worst]):.1f} Monte Carlo errors), in {worst}"
+    )
+    if failed := [label for label, fit in fits.items() if fit.problems]:
+        verdict = f"No verdict, since the checks failed for {' and '.join(failed)}; the largest difference is {largest}."
+    elif differs.any():
+        verdict = f"The fits disagree by more than chance explains: by {largest}."
+    else:
+        verdict = f"The fits agree: the largest difference is {largest}."
+    return Comparison(parameters, table, not failed and not differs.any(), verdict, draws)
+
+
+def _performance(fit: Fit) -> dict[str, float]:
+    diagnostics, seconds = fit._diagnostics, fit.idata.attrs["sampling_seconds"]
+    ess = diagnostics.ess.min()
+    return {
+        "seconds": seconds,
+        "ess_bulk": ess,
+        "ess_per_second": ess / seconds,
+        "r_hat": diagnostics.rhat.max(),
+        "divergences": diagnostics.divergences,
+    }

@@ -1,0 +1,116 @@
+"""Between arrays of draws and ArviZ's tree."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from .._design import Design
+from .._errors import SpecificationError
+from .._inference.sampling import MAX_VALUES, Run
+from .._integration import Integration, at_least
+from .._likelihood import Likelihood
+from .._threads import split, spread
+from .._typing import Floats, Seed
+
+if TYPE_CHECKING:
+    from .._model import JointModel
+
+EAGER_SUBJECTS = 2_000  # past this, `re` and `log_likelihood` are computed on request
+DRAW = ("chain", "draw")
+
+
+def to_tree(model: "JointModel", run: Run) -> xr.DataTree:
+    params, variables = run.params, model._design.layout.variables.values()
+    coords: dict[str, Any] = dict(zip(DRAW, map(np.arange, params.shape), strict=False))
+    posterior = xr.Dataset(
+        {
+            v.name: ((*DRAW, v.dim), params[..., v.positions])
+            if v.dim
+            else (DRAW, params[..., v.positions[0]])
+            for v in variables
+        },
+        coords | {v.dim: list(v.labels) for v in variables if v.dim},
+    )
+    if run.effects is not None:
+        posterior["re"] = by_subject(model, run.effects)
+    statistics = xr.Dataset(
+        {name: (DRAW, value) for name, value in run.chains.statistics.items()}, coords
+    )
+    return xr.DataTree.from_dict({"posterior": posterior, "sample_stats": statistics})
+
+
+def from_tree(design: Design, idata: xr.DataTree) -> Floats:
+    """Return the population parameters, shape (chains, draws, parameters)."""
+    posterior = idata["posterior"]
+    return np.concatenate(
+        [np.atleast_3d(posterior[name].to_numpy()) for name in design.layout.variables], axis=2
+    )
+
+
+def by_subject(model: "JointModel", values: Floats) -> xr.DataArray:
+    """Label (chains, draws, subjects), or the same by effect."""
+    labels = [
+        *map(np.arange, values.shape[:2]),
+        model.study.ids.to_numpy(),
+        model._design.effects.labels,
+    ]
+    return xr.DataArray(
+        values, list(zip((*DRAW, "subject", "effect")[: values.ndim], labels, strict=False))
+    )
+
+
+def refuse_too_many(params: Floats, each: int) -> None:
+    if (values := params[..., 0].size * each) > MAX_VALUES:
+        raise SpecificationError(
+            f"That would hold {values:,} numbers, and the limit is {MAX_VALUES:,}. Keep fewer draws "
+            "with `fit.thin()`. `fit.random_effects()` and `fit.loo()` need no such array."
+        )
+
+
+def _each_draw(
+    function: Any, params: Floats, shape: tuple[int, ...], cores: int, seed: Seed = 0
+) -> Floats:
+    flat = params.reshape(-1, params.shape[-1])
+    out = np.empty((len(flat), *shape))
+    # Fixed batches, so that the random numbers do not depend on the number of cores.
+    batches = split(len(flat), 16)
+
+    def fill(work: tuple[Any, np.random.Generator]) -> None:
+        for i in work[0]:
+            out[i] = function(np.ascontiguousarray(flat[i]), work[1])
+
+    spread(fill, zip(batches, np.random.default_rng(seed).spawn(len(batches)), strict=True), cores)
+    return out.reshape(*params.shape[:-1], *shape)
+
+
+def pointwise(likelihood: Likelihood, used: Integration, params: Floats, cores: int) -> Floats:
+    """Return log L_i, shape (..., subjects). It is finer than sampling needs, where errors cancel."""
+    rule = likelihood.rule(at_least(used, likelihood.rank))
+    size = sum(map(len, likelihood.runs))
+    return _each_draw(lambda p, _: likelihood.pointwise(p, rule, 1), params, (size,), cores)
+
+
+def effects(likelihood: Likelihood, params: Floats, cores: int, seed: Seed) -> Floats:
+    """Draw b given each draw of the parameters, shape (..., subjects, q)."""
+    shape = sum(map(len, likelihood.runs)), likelihood.effects.q
+    return _each_draw(likelihood.draw_effects, params, shape, cores, seed)
+
+
+def thinned(params: Floats, draws: int) -> Floats:
+    """Take evenly spaced draws from all chains, shape (draws, parameters)."""
+    flat = params.reshape(-1, params.shape[-1])
+    return flat[np.linspace(0, len(flat) - 1, min(draws, len(flat))).round().astype(int)]
+
+
+def join(first: xr.DataTree, second: xr.DataTree) -> xr.DataTree:
+    """Append the second's draws to each chain of the first."""
+    groups = {}
+    for name in second.children:
+        joined = xr.concat([first[name].to_dataset(), second[name].to_dataset()], "draw")
+        groups[name] = joined.assign_coords(draw=np.arange(joined.sizes["draw"]))
+    tree = xr.DataTree.from_dict(groups)
+    tree.attrs = second.attrs | {
+        k: first.attrs[k] + second.attrs[k] for k in ("seconds", "sampling_seconds")
+    }
+    return tree

@@ -1,0 +1,119 @@
+"""Fitted values and residuals."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from .._core.shard import Shard
+from .._core.terms import factors
+from .._errors import choose
+from .._terms.families import Normal
+from .._typing import Floats
+from .conditional import cumulative_hazard
+from .incidence import product_limit
+from .reports import average, given_params
+from .table import Table
+
+if TYPE_CHECKING:
+    from .._fit import Fit
+
+
+def _marker_table(fit: "Fit", draws: Floats) -> pd.DataFrame:
+    records, means = fit.model._records, given_params(fit, Shard.means)
+    markers = [(marker, records.values[name]) for name, marker in records.design.markers.items()]
+    rows = [marker.trajectory(records.cohort, v.subject, v.time) for marker, v in markers]
+
+    def evaluate(params: Floats, _: Any) -> Floats:
+        effects, parts = means(params), []
+        for (marker, values), each in zip(markers, rows, strict=True):
+            u = each.predictor(factors(params), effects)
+            mean, variance = marker.family.moments(
+                u + values.offset, values.n, *marker.arguments(params)
+            )
+            parts.append(np.broadcast_arrays(u, mean, variance))
+        return np.hstack(parts)
+
+    u, mean, variance = average(evaluate, draws)
+    frames = [
+        pd.DataFrame(
+            {
+                records.cohort.names.id: records.cohort.ids[v.subject],
+                "marker": marker.name,
+                "time": v.time,
+                "value": v.y,
+                "at_limit": (v.n != 0) & isinstance(marker.family, Normal),
+            }
+        )
+        for marker, v in markers
+    ]
+    frame = pd.concat(frames, ignore_index=True).assign(
+        linear_predictor=u, fitted=mean, sd=np.sqrt(variance)
+    )
+    # A value at a detection limit was not measured, so it has no residual.
+    return frame.assign(residual=(frame["value"] - mean).mask(frame["at_limit"])).drop(
+        columns="at_limit"
+    )
+
+
+def fitted(fit: "Fit", draws: Floats) -> Table:
+    return Table.of(_marker_table(fit, draws).drop(columns="sd"), "plot_fitted")
+
+
+def residuals(fit: "Fit", kind: str, draws: Floats) -> Table:
+    choose(dict.fromkeys(["marker", "martingale", "cox_snell"]), kind, "kind of residual")
+    if kind == "marker":
+        frame = _marker_table(fit, draws)
+        frame = frame.assign(residual=frame["residual"] / frame["sd"])
+        return Table.of(frame.drop(columns=["sd", "linear_predictor"]), "plot_residuals")
+    records, design, likelihood = fit.model._records, fit.model._design, fit._likelihood
+    entry, after, end, cause = records.outcomes
+    subject, causes = np.arange(len(end)), len(design.causes)
+    # An event in an interval counts at its middle, and one of unknown cause by the hazards' shares.
+    time, nodes = (after + end) / 2, likelihood.time_nodes
+    exposure = design.exposure(records.cohort, subject, entry, time, records.breaks(nodes), nodes)
+    unknown = np.flatnonzero(cause == causes)
+    at_event = design.hazards(records.cohort, unknown, time[unknown])
+
+    def evaluate(params: Floats, rng: np.random.Generator) -> Floats:
+        effects = likelihood.draw_effects(params, rng)
+        events = 1.0 * (cause == np.arange(causes)[:, None])
+        hazards = np.exp([rows.predictor(factors(params), effects) for rows in at_event])
+        events[:, unknown] = hazards / hazards.sum(axis=0)
+        return np.array([events, [cumulative_hazard(rows, params, effects) for rows in exposure]])
+
+    events, expected = average(evaluate, draws)
+    frame = pd.DataFrame(
+        {
+            design.names.id: records.cohort.ids[np.tile(subject, causes)],
+            "cause": np.repeat(list(design.causes), len(subject)),
+            "event": events.ravel(),
+            "expected": expected.ravel(),
+            "residual": (events - expected if kind == "martingale" else expected).ravel(),
+        }
+    )
+    if kind == "martingale":
+        # A residual leans against its own expected count, and against effects fitted to its event.
+        midway = design.hazards(records.cohort, subject, np.full(len(end), np.median(time)))
+        typical = factors(draws.mean(axis=0)), np.zeros((len(end), design.effects.q))
+        return Table.of(
+            frame,
+            "plot_martingale",
+            predictor=np.hstack([rows.predictor(*typical) for rows in midway]),
+        )
+    # Each draw's residuals are unit exponential under the model. Their posterior mean is not.
+    rng, curves = np.random.default_rng(0), []
+    grids = np.quantile(expected, 0.98, axis=1)[:, None] * np.linspace(0, 1, 50)
+    for params in draws[:: max(len(draws) // 30, 1)]:
+        curves.append(
+            [_cumulative_hazard(*each) for each in zip(*evaluate(params, rng), grids, strict=True)]
+        )
+    return Table.of(
+        frame.drop(columns="expected"), "plot_cox_snell", grids=grids, curves=np.array(curves)
+    )
+
+
+def _cumulative_hazard(events: Floats, residual: Floats, grid: Floats) -> Floats:
+    """Estimate the residuals' own cumulative hazard, which should be the identity."""
+    steps = product_limit(residual, events[None])
+    return np.r_[0, np.cumsum(steps.hazards[0])][np.searchsorted(steps.times, grid, "right")]

@@ -1,0 +1,142 @@
+"""What a simulated study takes as given: its subjects, their planned visits, and censoring."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from .._core.blocks import ragged
+from .._data import columns as col
+from .._data.cohort import Cohort
+from .._data.study import Study
+from .._design import Design
+from .._errors import SpecificationError, check_count
+from .._terms.cause import Outcomes
+from .._typing import Bools, Floats, Ints
+from .incidence import product_limit
+from .questions import read_times
+
+MAX_SUBJECTS, MAX_VISITS = 10_000_000, 100_000_000
+
+
+class Schedule(NamedTuple):
+    cohort: Cohort  # with every visit that would happen if there were no event
+    entry: Floats
+    censoring: Floats
+    measured: dict[str, Bools]  # for each marker, by visit
+
+
+def plan(
+    design: Design,
+    study: Study,
+    outcomes: Outcomes,
+    rng: np.random.Generator,
+    subjects: Any = None,
+    visits: Any = None,
+    censoring: Any = None,
+) -> Schedule:
+    """Model each new subject on one of the study's. See `JointModel.simulate`."""
+    source, names = study._cohort, replace(study._cohort.names, origin=None)
+    model, ids = np.arange(len(study)), study.ids
+    if subjects is not None:
+        count = len(subjects) if isinstance(subjects, pd.DataFrame) else subjects
+        check_count("subjects", count, 1, MAX_SUBJECTS)
+        model, ids = rng.integers(len(study), size=count), pd.RangeIndex(1, count + 1)
+    responses = [c for marker in design.markers.values() for c in marker.response.columns]
+    table, entry = study.subjects, outcomes.entry[model]
+    if study._one_table:
+        table = table.drop(columns=responses, errors="ignore")
+    owner, rows = _copies(source.subjects.bounds, model)
+    table = table.take(rows).assign(**{names.id: ids[owner]})
+    if isinstance(subjects, pd.DataFrame):
+        table, names = subjects.reset_index(drop=True), replace(names, start=None)
+        table = table if names.id in table else table.assign(**{names.id: ids})
+        ids = pd.Index(table[names.id])
+        entry = (
+            col.read_times(table[names.entry], ids, None, None)
+            if names.entry in table
+            else 0 * entry
+        )
+
+    end = _censoring(outcomes, model, censoring, rng)
+    col.refuse(
+        ~(end > entry) | np.isinf(end), ids, "The censoring time is not finite and after entry"
+    )
+    if visits is None:
+        owner, time, rows = _usual_visits(source, outcomes.end, model, end, rng)
+    else:
+        times = read_times(visits)
+        check_count("Subjects times visits", len(ids) * len(times), 1, MAX_VISITS)
+        owner, time = np.repeat(np.arange(len(ids)), len(times)), np.tile(times, len(ids))
+        has_visits = np.diff(source.visits.bounds)[model[owner]] > 0
+        rows = np.where(has_visits, source.visits.rows_at(model[owner], time, False), -1)
+    frame = source.visits.frame.reindex(rows).reset_index(drop=True)
+    measured = {
+        name: frame[marker.response.columns].notna().all(axis=1) | (visits is not None)
+        for name, marker in design.markers.items()
+    }
+    outcome = [names.follow_up, names.status, names.entry, names.event_after, source.names.origin]
+    kept = [c for c in frame if c not in [*table, *outcome] or c in responses]
+    if isinstance(subjects, pd.DataFrame):
+        kept = [c for c in kept if c in responses]
+    frame = frame[kept].assign(
+        **{names.id: ids[owner], names.time: time}, **{f"_{k}": v for k, v in measured.items()}
+    )
+    cohort = Cohort.read(frame, table.drop(columns=outcome, errors="ignore"), names)
+    order = ids.get_indexer(cohort.ids)
+    flags = {name: cohort.visits.frame.pop(f"_{name}").to_numpy() for name in measured}
+    return Schedule(cohort, entry[order], end[order], flags)
+
+
+def _copies(bounds: Ints, model: Ints) -> tuple[Ints, Ints]:
+    """Give each new subject its model's rows: each copy's owner, and the row that it copies."""
+    owner, step = ragged(np.diff(bounds)[model])
+    return owner, bounds[model][owner] + step
+
+
+def _censoring(outcomes: Outcomes, model: Ints, given: Any, rng: np.random.Generator) -> Floats:
+    if isinstance(given, tuple) and len(given) == 2:
+        return rng.uniform(*given, len(model))
+    if given is not None:
+        if np.shape(given) not in ((), (len(model),)):
+            raise SpecificationError(
+                "`censoring` is a time, a (low, high) tuple, or a time for each subject."
+            )
+        return np.full(len(model), given, float)
+    # An event hid its subject's censoring time, so draw a later one from the Kaplan-Meier curve.
+    steps = product_limit(outcomes.end, 1.0 * (outcomes.cause < 0)[None], outcomes.entry)
+    end = outcomes.end[model]
+    level = steps.survival[np.searchsorted(steps.times, end)] * rng.random(len(model))
+    drawn = steps.times[
+        np.minimum(np.searchsorted(-steps.survival[1:], -level), len(steps.times) - 1)
+    ]
+    return np.where(outcomes.cause[model] < 0, end, np.maximum(drawn, end))
+
+
+def _usual_visits(
+    source: Cohort, ended: Floats, model: Ints, until: Floats, rng: np.random.Generator
+) -> tuple[Ints, Floats, Ints]:
+    """Keep each model's visits, and go on past its follow-up with gaps drawn from the study's.
+
+    Return each visit's subject and time, and the row that it copies.
+    """
+    visits, last = source.visits, source.visits.bounds[model + 1] - 1
+    owner, rows = _copies(visits.bounds, model)
+    gaps = np.diff(visits.time)[np.diff(visits.subject) == 0]
+    gaps, parts = gaps[gaps > 0], [(owner, visits.time[rows], rows)]
+    going = np.flatnonzero(
+        (until > ended[model]) & (last >= visits.bounds[model]) & bool(len(gaps))
+    )
+    now = visits.time[last[going]]
+    if len(going):
+        check_count(
+            "The number of visits", int((until[going] - now).sum() / gaps.mean()), 0, MAX_VISITS
+        )
+    while len(going):
+        now = now + rng.choice(gaps, len(going))
+        going, now = going[now <= until[going]], now[now <= until[going]]
+        is_new = now > ended[model[going]]
+        parts.append((going[is_new], now[is_new], last[going[is_new]]))
+    owner, time, rows = map(np.concatenate, zip(*parts, strict=True))
+    return owner, time, rows

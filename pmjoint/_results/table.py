@@ -1,0 +1,40 @@
+"""The frame that results come in, and the intervals in it."""
+
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from .._errors import SpecificationError
+from .._typing import Floats
+
+
+class Table(pd.DataFrame):
+    """A DataFrame whose `plot()` draws the result that it holds, and returns the figure."""
+
+    _metadata = ["_picture", "_extras"]  # noqa: RUF012
+
+    @classmethod
+    def of(cls, frame: pd.DataFrame, picture: str, **extras: Any) -> Self:
+        """Wrap a frame. `picture` names the function in `plots` that takes it and the `extras`."""
+        table = cls(frame)
+        table._picture, table._extras = picture, extras
+        return table
+
+    def plot(self) -> Any:  # type: ignore[override]
+        from . import plots  # matplotlib is slow to import
+
+        return getattr(plots, self._picture)(pd.DataFrame(self), **self._extras)
+
+
+def tails(ci_prob: float) -> list[float]:
+    if not 0 < ci_prob < 1:
+        raise SpecificationError(f"ci_prob must lie between 0 and 1, not {ci_prob!r}.")
+    return [(1 - ci_prob) / 2, (1 + ci_prob) / 2]
+
+
+def summarise(draws: Floats, ci_prob: float) -> dict[str, Floats]:
+    """Reduce the first axis to flat columns: the mean, and an equal-tailed interval."""
+    # NumPy sorts with SIMD, after which its selection has nothing left to do.
+    lower, upper = np.quantile(np.sort(draws, axis=0), tails(ci_prob), axis=0, overwrite_input=True)
+    return {"mean": draws.mean(axis=0).ravel(), "lower": lower.ravel(), "upper": upper.ravel()}

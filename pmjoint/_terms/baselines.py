@@ -1,0 +1,133 @@
+"""Baseline hazards. A baseline is one class here, and an entry in `BASELINES`."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from scipy.interpolate import BSpline
+
+from .._typing import Floats, Ints
+from .parameters import WIDE, Coordinate, Layout, log_normal
+
+type Columns = list[tuple[Floats, int]]  # each with the index of the factor that multiplies it
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """log lambda_0(t) as a sum of columns, each times a parameter.
+
+    `at` holds the positions of its parameters, in the order of `variables`.
+    """
+
+    knots: tuple[float, ...]  # interior
+    horizon: float  # the longest follow-up
+    typical: float  # the mean follow-up
+
+    default_knots: ClassVar[int | None] = None
+    has_jumps: ClassVar[bool] = False  # at its knots
+    is_singular: ClassVar[bool] = False  # may be infinite at 0
+    is_penalised: ClassVar[bool] = False  # keeps its smoothing under maximum likelihood
+
+    def variables(self) -> dict[str, int | None]:
+        """Name its variables, each with its length or None."""
+        return {"log_rate": None}
+
+    def columns(self, time: Floats, at: Ints, layout: Layout) -> Columns:
+        return [(np.ones(len(time)), at[0])]
+
+    def level(self, at: Ints) -> dict[int, float]:
+        """Give the combination of its parameters that is a typical log hazard, less `shift`."""
+        return {at[0]: 1.0}
+
+    def shift(self) -> float:
+        return 0.0
+
+    def shape_priors(self, at: Ints) -> list[Coordinate]:
+        """Give the priors of the parameters after the first."""
+        return []
+
+
+class Weibull(Baseline):
+    is_singular = True
+
+    def variables(self) -> dict[str, int | None]:
+        return {"log_rate": None, "shape": None}
+
+    def columns(self, time: Floats, at: Ints, layout: Layout) -> Columns:
+        ones, log_time = np.ones(len(time)), np.log(np.maximum(time, 1e-300))
+        return [
+            (ones, at[0]),
+            (ones, layout.log(at[1])),
+            (log_time, at[1]),
+            (-log_time, layout.one),
+        ]
+
+    def level(self, at: Ints) -> dict[int, float]:
+        return {at[0]: 1.0, at[1]: float(np.log(self.typical))}
+
+    def shift(self) -> float:
+        return float(np.log(self.typical))
+
+    def shape_priors(self, at: Ints) -> list[Coordinate]:
+        return [log_normal(1.0, 1.0)]
+
+
+class Piecewise(Baseline):
+    """One log hazard on each (knot, next knot], under a random walk."""
+
+    default_knots = 5
+    has_jumps = True
+
+    def variables(self) -> dict[str, int | None]:
+        return {"baseline": len(self.knots) + 1, "baseline_sd": None}
+
+    def columns(self, time: Floats, at: Ints, layout: Layout) -> Columns:
+        piece = np.searchsorted(self.knots, time)
+        return [((piece == j) * 1.0, position) for j, position in enumerate(at[:-1])]
+
+    def level(self, at: Ints) -> dict[int, float]:
+        return dict.fromkeys(at[:-1], 1 / (len(at) - 1))
+
+    def shape_priors(self, at: Ints) -> list[Coordinate]:
+        return [*_differences(at, [-1.0, 1.0], "steps"), log_normal(0.5, 1.0)]
+
+
+class Spline(Piecewise):
+    """Cubic B-splines whose second differences are shrunk. It is constant past the horizon."""
+
+    has_jumps = False
+    is_penalised = True
+
+    def variables(self) -> dict[str, int | None]:
+        return {"baseline": len(self.knots) + 4, "baseline_sd": None}
+
+    def columns(self, time: Floats, at: Ints, layout: Layout) -> Columns:
+        inner, beyond = np.array([0.0, *self.knots, self.horizon]), np.arange(1, 4)
+        # Repeating the end gaps, not the end knots, leaves a straight line unpenalised.
+        knots = np.r_[-inner[1] * beyond[::-1], inner, inner[-1] + (inner[-1] - inner[-2]) * beyond]
+        basis = BSpline(knots, np.eye(len(at) - 1), 3)(np.minimum(time, self.horizon))
+        return list(zip(np.ascontiguousarray(basis.T), at[:-1], strict=True))
+
+    def shape_priors(self, at: Ints) -> list[Coordinate]:
+        note = f"last minus first ~ Normal(0, {2 * WIDE:g})"
+        trend = Coordinate("Normal", 0.0, 2 * WIDE, note, {at[0]: -1.0, at[-2]: 1.0})
+        bends = _differences(at, [1.0, -2.0, 1.0], "second differences")
+        return [trend, *bends, log_normal(0.2, 1.0)]
+
+
+def _differences(at: Ints, weights: list[float], what: str) -> list[Coordinate]:
+    note = f"{what} ~ Normal(0, baseline_sd)"
+    return [
+        Coordinate(
+            "Normal", 0.0, 1.0, note, dict(zip(at[j:], weights, strict=False)), smoothed_by=at[-1]
+        )
+        for j in range(len(at) - len(weights))
+    ]
+
+
+BASELINES: dict[str, type[Baseline]] = {
+    "spline": Spline,
+    "weibull": Weibull,
+    "piecewise": Piecewise,
+    "constant": Baseline,
+}

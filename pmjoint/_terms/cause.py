@@ -1,0 +1,277 @@
+"""One cause's submodel: the rows of its log hazard, and its priors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from .._core import layout as slots
+from .._core.terms import Term
+from .._data.cohort import Cohort
+from .._errors import SpecificationError, few
+from .._spec import Hazard
+from .._typing import Bools, Floats, Ints
+from .associations import ASSOCIATIONS, Link, read_link
+from .baselines import BASELINES, Baseline
+from .formula import Formula
+from .language import parse
+from .marker import MarkerModel
+from .parameters import WIDE, Coordinate, Layout, decorrelate
+
+
+class Outcomes(NamedTuple):
+    """How each subject's follow-up began and ended."""
+
+    entry: Floats
+    after: Floats  # an event lies in (after, end], or is at the end if the two are equal
+    end: Floats
+    cause: Ints  # -1 if censored; the number of causes if unknown
+
+
+class Coefficient(NamedTuple):
+    """A log hazard ratio: it multiplies a design column, and perhaps an association."""
+
+    label: str
+    column: int
+    link: Link | None = None
+    effect: int | None = None  # for shared()
+
+
+def _formulas(spec: Hazard) -> dict[str, Formula]:
+    text = str(spec.formula).strip().removeprefix("~").strip() or "1"
+    # The baseline is the intercept, so factors are always coded against one.
+    formulas = {"terms": Formula.read(parse(f"{text} + 1"), ASSOCIATIONS)}
+    if spec.strata is not None:
+        formulas["strata"] = Formula.read(parse(f"0 + C(`{spec.strata}`)"))
+    return formulas
+
+
+def _coefficients(formula: Formula, markers: dict[str, MarkerModel]) -> list[Coefficient]:
+    found = []
+    for j, (label, special) in enumerate(
+        zip(formula.labels, formula.state["special"], strict=True)
+    ):
+        if len(special) > 1:
+            raise SpecificationError(
+                f"Cannot use {label!r}: an association can be multiplied by covariates, but not "
+                "by another association."
+            )
+        if not special:
+            found += [Coefficient(label, j)] * (label != "Intercept")
+            continue
+        link = read_link(text := special[0], formula.special[text], markers)
+        marker = markers[link.marker]
+        if ASSOCIATIONS[link.kind].rows:
+            found.append(Coefficient(label, j, link))
+        elif not marker.effects:
+            raise SpecificationError(f"{text!r} needs a marker with random effects.")
+        else:
+            for d, effect in zip(marker.effects, marker.formulas["random"].labels, strict=True):
+                found.append(Coefficient(label.replace(text, f"{text}[{effect}]"), j, link, d))
+    return found
+
+
+def learn_cause(
+    name: str,
+    spec: Hazard,
+    cohort: Cohort,
+    outcomes: Outcomes,
+    is_own: Bools,
+    markers: dict[str, MarkerModel],
+) -> dict[str, Any]:
+    """Work out what the model takes from the data: encodings, knots and scales for the priors."""
+    formulas = {key: formula.with_levels(cohort) for key, formula in _formulas(spec).items()}
+    subject, time = np.arange(len(cohort)), outcomes.end
+    points = [(subject, time)] + [pair for f in formulas.values() for pair in f.changes(cohort)]
+    if cohort.names.time in formulas["terms"].columns:
+        points += [(subject, time * share) for share in (0.01, 1 / 3, 2 / 3)]
+    subject, time = (np.concatenate(part) for part in zip(*points, strict=True))
+    formulas = {k: f.encode(f.frame(cohort, subject, time, True)) for k, f in formulas.items()}
+    coefficients = _coefficients(formulas["terms"], markers)
+
+    strata, labels, problems = np.ones((len(time), 1)), ["Intercept"], []
+    if "strata" in formulas:
+        strata, labels = (
+            formulas["strata"].rows(cohort, subject, time, True),
+            formulas["strata"].labels,
+        )
+    events = is_own @ strata[: len(cohort)]
+    if not is_own.any():
+        problems.append(f"no subject has the status {few(spec.status or [name])}")
+    elif not events.all():
+        problems.append(f"there are no events in stratum {few(np.array(labels)[events == 0])}")
+    design = formulas["terms"].rows(cohort, subject, time, True)
+    typical = float(outcomes.end.mean())
+    columns = _stand_ins(strata, design, coefficients, markers, time, typical)
+    root, redundant = decorrelate(columns, labels + [c.label for c in coefficients])
+    for link in {c.link for c in coefficients if c.link and c.link.kind == "slope"}:
+        if not any(cohort.names.time in part.columns for part in markers[link.marker].parts):
+            problems.append(f"slope({link.marker}) is constant, as that marker has no time in it")
+    exposure = (outcomes.end - outcomes.entry).sum()
+    return {
+        "formulas": {key: formula.state for key, formula in formulas.items()},
+        "knots": _knots(spec, outcomes, is_own),
+        "root": root,
+        "log_rate": float(np.log(max(is_own.sum(), 0.5) / exposure)),
+        "count": int(is_own.sum()),
+        "problems": [f"In hazard {name!r}, {problem}." for problem in problems + redundant],
+    }
+
+
+def _stand_ins(
+    strata: Floats,
+    design: Floats,
+    coefficients: list[Coefficient],
+    markers: dict[str, MarkerModel],
+    time: Floats,
+    typical: float,
+) -> Floats:
+    """Return rows with about the cross-products that the hazard's columns will have.
+
+    An association's value is not yet known, so it stands in as an independent variable with its
+    marker's mean and sd. The first block of rows holds the means, and each further one an sd.
+    """
+    keys = list(dict.fromkeys((c.link, c.effect) for c in coefficients if c.link))
+    blocks = np.zeros((1 + len(keys), len(time), strata.shape[1] + len(coefficients)))
+    blocks[0, :, : strata.shape[1]] = strata
+    for j, (_, column, link, effect) in enumerate(coefficients, strata.shape[1]):
+        blocks[0, :, j] = design[:, column]
+        if link is not None:
+            marker, (_, power, has_level) = markers[link.marker], ASSOCIATIONS[link.kind]
+            sd = marker.state["spread"] * typical**power
+            if effect is not None:
+                sd = marker.effect_scales[effect - marker.effects.start]
+            blocks[1 + keys.index((link, effect)), :, j] = design[:, column] * sd
+            blocks[0, :, j] *= marker.state["location"] * time**power if has_level else 0
+    return blocks.reshape(-1, blocks.shape[2]) * np.sqrt(len(blocks))
+
+
+def _knots(spec: Hazard, outcomes: Outcomes, is_own: Bools) -> list[float]:
+    baseline, horizon = BASELINES[spec.baseline], outcomes.end.max()
+    if isinstance(spec.knots, tuple):
+        # A spline is constant past the longest follow-up, so it has no use for later knots.
+        edges = [0.0, *spec.knots, np.inf if baseline.has_jumps else horizon]
+        if not (np.diff(edges) > 0).all():
+            raise SpecificationError(
+                f"Knots must increase, and lie between 0 and the longest follow-up, {horizon:g}."
+            )
+        return list(spec.knots)
+    count = baseline.default_knots if spec.knots is None else spec.knots
+    # Splines share knots across causes. Each piece of a step function needs events of its own.
+    times = np.unique(outcomes.end[is_own if baseline.has_jumps else outcomes.cause >= 0])
+    if not isinstance(count, int | np.integer) or (baseline.has_jumps and len(times) < 2):
+        return []
+    if len(times) < 2:
+        times = np.array([0.0, horizon])
+    count = min(count, len(times) - 1) if baseline.has_jumps else count
+    return list(np.quantile(times, np.arange(1, count + 1) / (count + 1)).tolist())
+
+
+@dataclass(frozen=True, eq=False)
+class CauseModel:
+    name: str
+    spec: Hazard
+    formulas: dict[str, Formula]
+    state: dict[str, Any]
+    layout: Layout
+    markers: dict[str, MarkerModel]
+    coefficients: list[Coefficient]
+    coef: Ints  # their positions
+    baseline: Baseline
+    strata: list[Any]  # [None] if there are none
+    at: Ints  # (strata, parameters): positions of the baselines' parameters
+
+    @classmethod
+    def create(
+        cls,
+        name: str,
+        spec: Hazard,
+        state: dict[str, Any],
+        layout: Layout,
+        markers: dict[str, MarkerModel],
+        clock: dict[str, float],
+    ) -> Self:
+        """Add the cause's parameters to `layout`."""
+        formulas = {k: f.restore(state["formulas"][k]) for k, f in _formulas(spec).items()}
+        coefficients = _coefficients(formulas["terms"], markers)
+        coef = layout.add(f"{name}_coef", f"{name}_term", [c.label for c in coefficients])
+        baseline = BASELINES[spec.baseline](
+            tuple(state["knots"]), clock["horizon"], clock["typical"]
+        )
+        strata: list[Any] = [None]
+        if "strata" in formulas:
+            (transform,) = formulas["strata"].state["transforms"].values()
+            strata = transform["levels"]
+        blocks = []
+        for suffix, size in baseline.variables().items():
+            keys = [(s, j) for s in strata for j in (range(size) if size else [None])]
+            labels = [", ".join(str(part) for part in key if part is not None) for key in keys]
+            dim = f"{name}_basis" if size else f"{name}_stratum" if spec.strata else None
+            blocks.append(layout.add(f"{name}_{suffix}", dim, labels).reshape(len(strata), -1))
+        return cls(
+            name,
+            spec,
+            formulas,
+            state,
+            layout,
+            markers,
+            coefficients,
+            coef,
+            baseline,
+            strata,
+            np.hstack(blocks),
+        )
+
+    @property
+    def links(self) -> list[Link]:
+        """The associations that follow a trajectory."""
+        return [c.link for c in self.coefficients if c.link and c.effect is None]
+
+    def baseline_terms(self, time: Floats, strata: Floats) -> list[Term]:
+        """Describe log lambda_0. `strata` (rows, strata) says which one each row is in."""
+        return [
+            Term(slots.OFFSET, column * inside, factor, self.layout.one)
+            for at, inside in zip(self.at, strata.T, strict=True)
+            for column, factor in self.baseline.columns(time, at, self.layout)
+        ]
+
+    def terms(
+        self, cohort: Cohort, subject: Ints, time: Floats, follow: Callable[[Link], Floats]
+    ) -> list[Term]:
+        """Describe the log hazard. `follow` gives an association's rows [X, Z]."""
+        design = self.formulas["terms"].rows(cohort, subject, time, True)
+        strata = np.ones((len(time), 1))
+        if "strata" in self.formulas:
+            strata = self.formulas["strata"].rows(cohort, subject, time, True)
+        terms = self.baseline_terms(time, strata)
+        for position, (_, j, link, effect) in zip(self.coef, self.coefficients, strict=True):
+            if link is None or effect is not None:
+                slot = slots.OFFSET if effect is None else slots.LOADING + effect
+                terms.append(Term(slot, design[:, j], position, self.layout.one))
+                continue
+            terms += self.markers[link.marker].predictor(
+                follow(link) * design[:, j, None], position
+            )
+        return terms
+
+    def priors(self) -> list[Coordinate]:
+        root, count = np.asarray(self.state["root"]), len(self.strata)
+        note = f"Normal, sd {WIDE:g}, on standardised and decorrelated columns"
+        priors = {
+            position: Coordinate("Normal", 0.0, WIDE, note, dict(zip(self.coef, row, strict=True)))
+            for position, row in zip(self.coef, root[count:, count:], strict=True)
+        }
+        rate = self.state["log_rate"]
+        note = f"a typical subject's log hazard ~ Normal({rate:.3g}, {2 * WIDE:g})"
+        for s, at in enumerate(self.at):
+            means = dict(zip(self.coef, root[s, count:] / root[s, s], strict=True))
+            level = Coordinate(
+                "Normal",
+                rate + self.baseline.shift(),
+                2 * WIDE,
+                note,
+                means | self.baseline.level(at),
+            )
+            priors |= dict(zip(at, [level, *self.baseline.shape_priors(at)], strict=True))
+        return [priors[position] for position in sorted(priors)]

@@ -1,0 +1,364 @@
+"""The distributions of markers. A family is one class here, and an entry in `FAMILIES`."""
+
+from functools import cache
+from typing import Any, ClassVar
+
+import numba
+import numpy as np
+from scipy.special import expit, logit
+
+from .._core.lanes import DENSITY, Lanes, exp, log, where
+from .._core.special import log_cdf, log_gamma, logistic
+from .._typing import Bools, Floats, Tensor
+from .parameters import Coordinate, half_normal, log_normal
+
+type Density = tuple[Lanes, Lanes, Lanes, Lanes, Lanes]
+
+
+class Family:
+    """A marker's distribution given its linear predictor u.
+
+    Each method takes the number of trials n and the family's two parameters a and b, whether or
+    not it uses them.
+    """
+
+    needs: ClassVar[str] = "numbers"
+    takes_offset: ClassVar[bool] = False
+
+    @staticmethod
+    def density(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
+        """Return the log density g, dg/du, -d2g/du2, dg/da and dg/db. This is compiled."""
+        raise NotImplementedError
+
+    def allows(self, y: Floats, n: Floats) -> Bools:
+        return np.isfinite(y)
+
+    def typical(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float]:
+        """Return a rough mean and sd of the linear predictor, to scale the priors."""
+        return float(y.mean()), float(y.std())
+
+    def parameters(self, spread: float) -> dict[str, Coordinate]:
+        """Name a and b, and give their default priors."""
+        return {}
+
+    def moments(self, u: Floats, n: Floats, a: Floats, b: Floats) -> tuple[Floats, Floats]:
+        mean = self.mean(u, n)
+        return mean, self.variance(mean, n, a, b)
+
+    def draw(self, rng: np.random.Generator, u: Floats, n: Floats, a: Floats, b: Floats) -> Any:
+        return self.sample(rng, self.mean(u, n), n, a, b)
+
+    def mean(self, u: Floats, n: Floats) -> Floats:
+        return u
+
+    def variance(self, mean: Floats, n: Floats, a: Floats, b: Floats) -> Floats:
+        raise NotImplementedError
+
+    def sample(
+        self, rng: np.random.Generator, mean: Floats, n: Floats, a: Floats, b: Floats
+    ) -> Any:
+        raise NotImplementedError
+
+    def observe(
+        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
+    ) -> Any:
+        """Add the observed variable to a PyMC model."""
+        raise NotImplementedError
+
+
+@cache
+def address(family: type[Family]) -> int:
+    """Compile a family's density, or load it from disk, and return where it is."""
+    _compiled.append(numba.cfunc(DENSITY, cache=True, error_model="numpy")(family.density))
+    return int(_compiled[-1].address)
+
+
+_compiled: list[Any] = []  # keeps the code at those addresses alive
+
+
+class Normal(Family):
+    """The kernel integrates these values exactly, so `density` serves only censored ones."""
+
+    @staticmethod
+    def density(u: Lanes, y: Lanes, side: Lanes, sigma: Lanes, b: Lanes) -> Density:
+        # `side` is -1 for a value at or below the limit y, and 1 for one at or above it.
+        z = side * (u - y) / sigma
+        value, ratio = log_cdf(z)
+        curve = ratio * (ratio + z) / (sigma * sigma)
+        return value, side * ratio / sigma, curve, -ratio * z / sigma, 0.0 * u
+
+    def parameters(self, spread: float) -> dict[str, Coordinate]:
+        return {"sigma": half_normal(spread)}
+
+    def variance(self, mean: Floats, n: Floats, a: Floats, b: Floats) -> Floats:
+        return a**2
+
+    def sample(
+        self, rng: np.random.Generator, mean: Floats, n: Floats, a: Floats, b: Floats
+    ) -> Any:
+        return rng.normal(mean, a)
+
+    def observe(
+        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
+    ) -> Any:
+        if not n.any():
+            return pm.Normal(name, u, a, observed=y)
+        lower, upper = np.where(n < 0, y, -np.inf), np.where(n > 0, y, np.inf)
+        return pm.Censored(name, pm.Normal.dist(u, a), lower, upper, observed=y)
+
+
+class StudentT(Family):
+    @staticmethod
+    def density(u: Lanes, y: Lanes, n: Lanes, sigma: Lanes, nu: Lanes) -> Density:
+        r, scale = y - u, nu * sigma * sigma
+        top, top_slope, _ = log_gamma(0.5 * (nu + 1.0))
+        bottom, bottom_slope, _ = log_gamma(0.5 * nu)
+        tail, weight = log(1.0 + r * r / scale), (nu + 1.0) / (scale + r * r)
+        value = top - bottom - 0.5 * (log(np.pi * scale) + (nu + 1.0) * tail)
+        excess = weight * r * r - 1.0
+        by_nu = 0.5 * (top_slope - bottom_slope - tail + excess / nu)
+        return value, weight * r, weight * (scale - r * r) / (scale + r * r), excess / sigma, by_nu
+
+    def parameters(self, spread: float) -> dict[str, Coordinate]:
+        return {"sigma": half_normal(spread), "nu": log_normal(8.0, 1.0)}
+
+    def variance(self, mean: Floats, n: Floats, a: Floats, b: Floats) -> Floats:
+        return a**2  # the squared scale, which exists whatever nu is
+
+    def sample(
+        self, rng: np.random.Generator, mean: Floats, n: Floats, a: Floats, b: Floats
+    ) -> Any:
+        return mean + a * rng.standard_t(b, mean.shape)
+
+    def observe(
+        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
+    ) -> Any:
+        return pm.StudentT(name, nu=b, mu=u, sigma=a, observed=y)
+
+
+class Bernoulli(Family):
+    needs = "0 or 1"
+
+    @staticmethod
+    def density(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
+        p, softplus = logistic(u)
+        return y * u - softplus, y - p, p * (1.0 - p), 0.0 * u, 0.0 * u
+
+    def allows(self, y: Floats, n: Floats) -> Bools:
+        return (y % 1 == 0) & (n % 1 == 0) & (y >= 0) & (y <= n) & (n > 0)
+
+    def typical(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float]:
+        return float(logit((y.sum() + 0.5) / (n.sum() + 1))), 2.0
+
+    def mean(self, u: Floats, n: Floats) -> Floats:
+        return n * expit(u)
+
+    def variance(self, mean: Floats, n: Floats, a: Floats, b: Floats) -> Floats:
+        return mean * (1 - mean / n)
+
+    def sample(
+        self, rng: np.random.Generator, mean: Floats, n: Floats, a: Floats, b: Floats
+    ) -> Any:
+        return rng.binomial(n.astype(int), mean / n)
+
+    def observe(
+        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
+    ) -> Any:
+        return pm.Binomial(name, n=n.astype(int), logit_p=u, observed=y.astype(int))
+
+
+class Binomial(Bernoulli):
+    needs = "whole numbers from 0 to the number of trials"
+
+    @staticmethod
+    def density(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
+        p, softplus = logistic(u)
+        ways = log_gamma(n + 1.0)[0] - log_gamma(y + 1.0)[0] - log_gamma(n - y + 1.0)[0]
+        return ways + y * u - n * softplus, y - n * p, n * p * (1.0 - p), 0.0 * u, 0.0 * u
+
+
+class Poisson(Family):
+    needs = "whole numbers, 0 or more"
+    takes_offset = True
+
+    @staticmethod
+    def density(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
+        mean = exp(u)
+        return y * u - mean - log_gamma(y + 1.0)[0], y - mean, mean, 0.0 * u, 0.0 * u
+
+    def allows(self, y: Floats, n: Floats) -> Bools:
+        return (y % 1 == 0) & (y >= 0)
+
+    def typical(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float]:
+        return float(np.log((y.sum() + 0.5) / np.exp(offset).sum())), 1.0
+
+    def mean(self, u: Floats, n: Floats) -> Floats:
+        return np.exp(u)
+
+    def variance(self, mean: Floats, n: Floats, a: Floats, b: Floats) -> Floats:
+        return mean
+
+    def sample(
+        self, rng: np.random.Generator, mean: Floats, n: Floats, a: Floats, b: Floats
+    ) -> Any:
+        return rng.poisson(np.minimum(mean, 1e15))  # NumPy's limit, which prior draws can pass
+
+    def observe(
+        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
+    ) -> Any:
+        return pm.Poisson(name, pm.math.exp(u), observed=y.astype(int))
+
+
+class NegativeBinomial(Poisson):
+    @staticmethod
+    def density(u: Lanes, y: Lanes, n: Lanes, shape: Lanes, b: Lanes) -> Density:
+        odds, total = u - log(shape), y + shape
+        p, softplus = logistic(odds)
+        top, top_slope, _ = log_gamma(total)
+        bottom, bottom_slope, _ = log_gamma(shape)
+        value = top - bottom - log_gamma(y + 1.0)[0] + y * odds - total * softplus
+        slope = y - total * p
+        by_shape = top_slope - bottom_slope - softplus - slope / shape
+        return value, slope, total * p * (1.0 - p), by_shape, 0.0 * u
+
+    def parameters(self, spread: float) -> dict[str, Coordinate]:
+        return {"shape": log_normal(5.0, 2.0)}
+
+    def variance(self, mean: Floats, n: Floats, a: Floats, b: Floats) -> Floats:
+        return mean + mean**2 / a
+
+    def sample(
+        self, rng: np.random.Generator, mean: Floats, n: Floats, a: Floats, b: Floats
+    ) -> Any:
+        return super().sample(rng, rng.gamma(a, mean / a), n, a, b)
+
+    def observe(
+        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
+    ) -> Any:
+        return pm.NegativeBinomial(name, mu=pm.math.exp(u), alpha=a, observed=y.astype(int))
+
+
+class Gamma(Family):
+    needs = "numbers above 0"
+
+    @staticmethod
+    def density(u: Lanes, y: Lanes, n: Lanes, shape: Lanes, b: Lanes) -> Density:
+        ratio, log_y = y * exp(-u), log(y)
+        normaliser, slope, _ = log_gamma(shape)
+        core = log(shape) + log_y - u - ratio
+        value = shape * core - normaliser - log_y
+        return value, shape * (ratio - 1.0), shape * ratio, core + 1.0 - slope, 0.0 * u
+
+    def allows(self, y: Floats, n: Floats) -> Bools:
+        return y > 0
+
+    def typical(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float]:
+        return float(np.log(y.mean())), float(np.log(y).std())
+
+    def parameters(self, spread: float) -> dict[str, Coordinate]:
+        return {"shape": log_normal(4 / spread**2, 2.0)}
+
+    def mean(self, u: Floats, n: Floats) -> Floats:
+        return np.exp(u)
+
+    def variance(self, mean: Floats, n: Floats, a: Floats, b: Floats) -> Floats:
+        return mean**2 / a
+
+    def sample(
+        self, rng: np.random.Generator, mean: Floats, n: Floats, a: Floats, b: Floats
+    ) -> Any:
+        return np.maximum(rng.gamma(a, mean / a), 1e-300)
+
+    def observe(
+        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
+    ) -> Any:
+        return pm.Gamma(name, alpha=a, beta=a * pm.math.exp(-u), observed=y)
+
+
+class Beta(Family):
+    needs = "numbers strictly between 0 and 1"
+
+    @staticmethod
+    def density(u: Lanes, y: Lanes, n: Lanes, precision: Lanes, b: Lanes) -> Density:
+        p, q = 1.0 / (1.0 + exp(-u)), 1.0 / (1.0 + exp(u))
+        whole, one, two = log_gamma(precision), log_gamma(p * precision), log_gamma(q * precision)
+        log_y, log_rest, change = log(y), log(1.0 - y), precision * p * q
+        value = (p * precision - 1.0) * log_y + (q * precision - 1.0) * log_rest
+        slope = change * (log_y - log_rest - one[1] + two[1])
+        curve = change * change * (one[2] + two[2]) - slope * (q - p)
+        by_precision = whole[1] + p * (log_y - one[1]) + q * (log_rest - two[1])
+        return value + whole[0] - one[0] - two[0], slope, curve, by_precision, 0.0 * u
+
+    def allows(self, y: Floats, n: Floats) -> Bools:
+        return (y > 0) & (y < 1)
+
+    def typical(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float]:
+        return float(logit(y.mean())), float(logit(y).std())
+
+    def parameters(self, spread: float) -> dict[str, Coordinate]:
+        return {"precision": log_normal(4 + 16 / spread**2, 2.0)}
+
+    def mean(self, u: Floats, n: Floats) -> Floats:
+        return np.clip(expit(u), 1e-12, 1 - 1e-12)
+
+    def variance(self, mean: Floats, n: Floats, a: Floats, b: Floats) -> Floats:
+        return mean * (1 - mean) / (1 + a)
+
+    def sample(
+        self, rng: np.random.Generator, mean: Floats, n: Floats, a: Floats, b: Floats
+    ) -> Any:
+        return np.clip(rng.beta(mean * a, (1 - mean) * a), 1e-300, np.nextafter(1, 0))
+
+    def observe(
+        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
+    ) -> Any:
+        return pm.Beta(name, mu=pm.math.sigmoid(u), nu=a, observed=y)
+
+
+class Ordinal(Family):
+    """Proportional odds. a and b are the cutpoints below and above the value.
+
+    y numbers the level from 0, and n is the highest level. Outside `density`, a holds all the
+    cutpoints, with shape (..., 1, cutpoints).
+    """
+
+    @staticmethod
+    def density(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
+        has_below, has_above = y > 0.0, y < n
+        under, soft_under = logistic(a - u)
+        over, soft_over = logistic(u - b)
+        under, over, inner = has_below * under, has_above * over, has_below * has_above
+        gap = where(inner, 1.0 - exp(a - b), 1.0)
+        value = log(gap) - has_below * soft_under - has_above * soft_over
+        widen = inner * (1.0 - gap) / gap
+        curve = under * (1.0 - under) + over * (1.0 - over)
+        return value, under - over, curve, -under - widen, over + widen
+
+    def typical(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float]:
+        return 0.0, 2.0
+
+    def moments(self, u: Floats, n: Floats, a: Floats, b: Floats) -> tuple[Floats, Floats]:
+        above = expit(u[..., None] - a)
+        mean = above.sum(axis=-1)
+        return mean, above @ (2 * np.arange(a.shape[-1]) + 1) - mean**2
+
+    def draw(self, rng: np.random.Generator, u: Floats, n: Floats, a: Floats, b: Floats) -> Any:
+        return (rng.logistic(u)[..., None] > a).sum(axis=-1)
+
+    def observe(
+        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
+    ) -> Any:
+        return pm.OrderedLogistic(name, eta=u, cutpoints=a, compute_p=False, observed=y.astype(int))
+
+
+FAMILIES: dict[str, Family] = {
+    "normal": Normal(),
+    "student_t": StudentT(),
+    "bernoulli": Bernoulli(),
+    "binomial": Binomial(),
+    "poisson": Poisson(),
+    "negative_binomial": NegativeBinomial(),
+    "gamma": Gamma(),
+    "beta": Beta(),
+    "ordinal": Ordinal(),
+}

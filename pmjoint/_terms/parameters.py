@@ -1,0 +1,109 @@
+"""Names and positions of the parameters, and the form that default priors take."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._errors import SpecificationError, few, suggest
+from .._typing import Floats, Ints
+
+WIDE = 2.5  # default priors allow this many of the data's sds
+
+
+class Variable(NamedTuple):
+    """A variable of the posterior: a scalar, or a vector with labels along `dim`."""
+
+    name: str
+    positions: Ints
+    dim: str | None
+    labels: tuple[str, ...]
+
+    @property
+    def rows(self) -> list[str]:
+        return [f"{self.name}[{label}]" for label in self.labels] if self.dim else [self.name]
+
+
+@dataclass
+class Layout:
+    """The vector of parameters, in the user's units."""
+
+    variables: dict[str, Variable] = field(default_factory=dict)
+    rows: list[str] = field(default_factory=list)
+
+    def add(self, name: str, dim: str | None = None, labels: Sequence[str] = ()) -> Ints:
+        positions = len(self.rows) + np.arange(len(labels) if dim else 1)
+        if name in self.variables:
+            raise SpecificationError(f"Two parameters are called {name!r}. Rename one's owner.")
+        if len(positions):
+            self.variables[name] = variable = Variable(name, positions, dim, tuple(labels))
+            self.rows += variable.rows
+        return positions
+
+    @property
+    def one(self) -> int:
+        """The index of the factor 1. See `terms.factors`."""
+        return len(self.rows)
+
+    def log(self, position: int) -> int:
+        return self.one + 1 + position
+
+    def vector(self, params: Mapping[str, Any], optional: Sequence[int] = ()) -> Floats:
+        """Order a user's parameters. Those at the `optional` positions default to 1."""
+        given = {self.rows[i]: 1.0 for i in optional} | dict(params)
+        if unknown := [name for name in given if name not in self.rows]:
+            raise SpecificationError(
+                f"The model has no parameter {few(unknown)}. {suggest(unknown[0], self.rows)}"
+            )
+        if missing := [row for row in self.rows if row not in given]:
+            raise SpecificationError(f"`params` lacks {few(missing, 20)}.")
+        values = np.array([given[row] for row in self.rows], float)
+        if not np.isfinite(values).all():
+            raise SpecificationError(
+                f"{few(np.array(self.rows)[~np.isfinite(values)])} is not finite."
+            )
+        return values
+
+
+class Coordinate(NamedTuple):
+    """A linear combination of the parameters, and its independent default prior."""
+
+    distribution: str  # "Normal", "HalfNormal", "LogNormal" or "Beta" (stretched to the bounds)
+    a: float  # mu, or Beta's alpha
+    b: float  # sigma, or Beta's beta
+    note: str = ""  # describes the prior, where the combination is not the parameter itself
+    combination: dict[int, float] | None = None
+    lower: float = -np.inf
+    upper: float = np.inf
+    smoothed_by: int = -1  # the position of a parameter that takes the place of sigma
+    fixed: bool = False  # a user's prior applies to the combination, not to the parameter
+
+
+def half_normal(typical: float) -> Coordinate:
+    return Coordinate("HalfNormal", 0.0, WIDE * typical, lower=0.0)
+
+
+def log_normal(median: float, sigma: float) -> Coordinate:
+    return Coordinate("LogNormal", float(np.log(median)), sigma, lower=0.0)
+
+
+def decorrelate(columns: Floats, labels: Sequence[str]) -> tuple[Floats, list[str]]:
+    """Return the triangular R with R'R = X'X / n, and a sentence for each redundant column.
+
+    R times the coefficients gives those of standardised, uncorrelated columns, so a prior on it
+    is the same whatever the columns' units, origins or reference levels.
+    """
+    size = columns.shape[1]
+    padded = np.vstack([columns, np.zeros((size, size))]) / np.sqrt(max(len(columns), 1))
+    root = np.linalg.qr(padded, mode="r")
+    norms = np.linalg.norm(root, axis=0)
+    redundant = np.abs(np.diag(root)) <= 1e-9 * norms
+    if not redundant.any():
+        return root * np.sign(np.diag(root))[:, None], []
+    j = int(redundant.argmax())
+    shares = np.abs(np.linalg.solve(root[:j, :j], root[:j, j])) * norms[:j]
+    partners = [labels[i] for i in np.flatnonzero(shares > 1e-6 * norms[j])]
+    is_constant = set(partners) <= {"Intercept"}
+    problem = "is constant" if is_constant else f"is collinear with {few(partners)}"
+    return np.diag(np.where(norms > 0, norms, 1.0)), [f"{labels[j]!r} {problem}"]

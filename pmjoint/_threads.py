@@ -1,0 +1,30 @@
+"""Spreads work over the cores. The kernel releases the GIL, so threads are enough."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+from numba.core.config import NUMBA_NUM_THREADS as CORES  # type: ignore[attr-defined]
+
+__all__ = ["CORES", "split", "spread"]
+
+
+@cache
+def _pool(cores: int, process: int) -> ThreadPoolExecutor:
+    # A forked process inherits a pool, but not its threads.
+    return ThreadPoolExecutor(cores, "pmjoint")
+
+
+def spread[T, R](function: Callable[[T], R], items: Iterable[T], cores: int = CORES) -> list[R]:
+    """Map in order. `function` must not spread work of its own."""
+    items = list(items)
+    if cores == 1 or len(items) == 1:
+        return list(map(function, items))
+    return list(_pool(cores, os.getpid()).map(function, items))
+
+
+def split(items: int, parts: int) -> list[range]:
+    """Cut range(items) into about `parts` even runs, none of them empty."""
+    parts = max(min(parts, items), 1)
+    return [range(items * i // parts, items * (i + 1) // parts) for i in range(parts)]
