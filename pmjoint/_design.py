@@ -28,7 +28,7 @@ from ._terms.parameters import Coordinate, Layout
 from ._typing import Floats, Ints
 
 MAX_EFFECTS, MAX_PARAMETERS = 30, 1_000
-_RESOLVES_KNOTS = 20  # a time rule with this many nodes also breaks at splines' knots
+_RESOLVES_KNOTS = 15  # a time rule with this many nodes also breaks at splines' knots
 
 
 def read_outcomes(study: Study, hazards: Mapping[str, Hazard]) -> Outcomes:
@@ -247,7 +247,7 @@ class _Trajectory:
         is_first = np.diff(owner, prepend=-1) != 0
         start = np.where(is_first, 0.0, np.roll(end, 1))
         breaks = _breaks(self.cohort, [(part, 0.0) for part in self.marker.parts], True, [], [])
-        stretch, t, weight = time_rule(owner, start, end, breaks, 12, self.horizon)
+        stretch, t, weight = time_rule(owner, start, end, breaks, 15, self.horizon)
         rows = self.at(owner[stretch], t, t) * weight[:, None]
         sums = np.stack([np.bincount(stretch, column, len(keys)) for column in rows.T], axis=1)
         return pd.DataFrame(sums).groupby(owner).cumsum().to_numpy()[index]

@@ -45,21 +45,27 @@ class GaussHermite:
             check_count("nodes", count, 1, 200)
         _check_time_nodes(self.time_nodes)
 
-    def _nodes(self, q: int, rank: int) -> Nodes:
+    def _counts(self, q: int, rank: int) -> tuple[int, ...]:
         directions = max(rank, 1) if self.adaptive else q
-        if isinstance(self.nodes, tuple):
-            counts = (self.nodes + (1,) * q)[: len(self.nodes[:directions]) if self.adaptive else q]
-        else:
-            counts = (self.nodes,) * directions
-        if (size := math.prod(map(int, counts))) > MAX_NODES:
+        if not isinstance(self.nodes, tuple):
+            return (self.nodes,) * directions
+        return (self.nodes if self.adaptive else self.nodes + (1,) * q)[:directions]
+
+    def _size(self, q: int, rank: int) -> int:
+        return math.prod(map(int, self._counts(q, rank)))
+
+    def _nodes(self, q: int, rank: int) -> Nodes:
+        counts, size = self._counts(q, rank), self._size(q, rank)
+        if size > MAX_NODES:
             raise SpecificationError(
                 f"{self.nodes} nodes in {len(counts)} directions make {size:,} for each subject, "
                 f"and the limit is {MAX_NODES:,}. Use QuasiMonteCarlo(4096), or the default."
             )
         points, log_weights = rules.gauss_hermite(counts)
         rotated = self.adaptive and (len(counts) < q or len(set(counts)) > 1)
-        # A rotated grid is a working rule, and a mode within 0.01 sd serves it as well as any.
-        tolerance = 1e-4 if isinstance(self.nodes, tuple) and size > 1 else _MODE_TOLERANCE
+        # With three nodes or more, the curvature from just short of the mode serves as well.
+        is_working_rule = isinstance(self.nodes, tuple) and min(counts) > 2 and len(counts) >= rank
+        tolerance = 3e-3 if is_working_rule else _MODE_TOLERANCE
         return Nodes(in_every_lane(points), log_weights, tolerance * self.adaptive, rotated)
 
 
@@ -78,6 +84,9 @@ class MonteCarlo:
         check_count("draws", self.draws, 2, MAX_NODES)
         check_count("random_seed", self.random_seed, 0, 2**63 - 1)
         _check_time_nodes(self.time_nodes)
+
+    def _size(self, q: int, rank: int) -> int:
+        return self.draws
 
     def _nodes(self, q: int, rank: int) -> Nodes:
         shape = (self.draws, q, rules.WIDTH)

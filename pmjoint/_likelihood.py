@@ -16,7 +16,7 @@ from ._core.terms import Rows, factors
 from ._data.cohort import Cohort
 from ._data.study import Study
 from ._design import Design, read_outcomes
-from ._integration import Integration
+from ._integration import FINE_TIME_NODES, Integration
 from ._terms.cause import Outcomes
 from ._terms.effects import DiscreteEffects, Rule
 from ._terms.marker import Values
@@ -24,6 +24,7 @@ from ._threads import CORES, split, spread
 from ._typing import Floats, Ints
 
 SHARD_SIZE = 8192  # subjects; it bounds the memory that building rows takes
+_PILOT = 12_000  # subjects
 _WORTH_A_THREAD = 1000  # subjects
 
 
@@ -44,6 +45,7 @@ class Records:
     cohort: Cohort
     outcomes: Outcomes
     values: Mapping[str, Values]
+    only: tuple[range, ...] = ()  # if given, these subjects stand in for all
     _marker_rows: dict[range, list[Rows]] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -62,7 +64,14 @@ class Records:
     def runs(self) -> list[range]:
         """Split the subjects into shards, enough of them to use the cores."""
         n = len(self.cohort)
-        return split(n, max(-(-n // SHARD_SIZE), min(CORES, n // _WORTH_A_THREAD)))
+        return list(self.only) or split(n, max(-(-n // SHARD_SIZE), min(CORES, n // _WORTH_A_THREAD)))
+
+    def pilot(self) -> Self:
+        """Return a spread of a large study's subjects, on which to find one's bearings."""
+        n = len(self.cohort)
+        if n <= 2 * _PILOT:
+            return self
+        return replace(self, only=tuple(run[: _PILOT // 8] for run in split(n, 8)))
 
     def values_of(self, name: str, run: range) -> Values:
         values = self.values[name]
@@ -117,9 +126,10 @@ class Records:
         design, units = self.design, self.histories(run, breaks, nodes)
         groups = self.event_rows(units, breaks, nodes)
         if markers:
-            if run not in self._marker_rows:
-                self._marker_rows[run] = self.marker_rows(run)
-            groups += [for_units(rows, units.subject) for rows in self._marker_rows[run]]
+            known = self._marker_rows.get(run) or self.marker_rows(run)
+            if len(self.cohort) <= 2 * _PILOT or self.only:  # a larger study needs the memory more
+                self._marker_rows[run] = known
+            groups += [for_units(rows, units.subject) for rows in known]
         entry, late = None, np.flatnonzero(self.outcomes.entry[run.start : run.stop])
         if len(late):
             times = self.outcomes.entry[late + run.start]
@@ -169,6 +179,7 @@ class Likelihood:
         self.runs, breaks = records.runs(), records.breaks(time_nodes)
         built = spread(lambda run: records.shard(run, breaks, time_nodes, markers), self.runs)
         self.shards = [shard for shard, _ in built]
+        self._scale = len(records.cohort) / sum(map(len, self.runs))
         self.has_entry = bool(records.outcomes.entry.any())
         self.rank = rank_of(np.sum([products for _, products in built], axis=0))
 
@@ -203,7 +214,7 @@ class Likelihood:
             total, gradient, by_nodes = map(sum, zip(*parts, strict=True))
         if rule.pullback is not None:
             gradient += rule.pullback(params, by_nodes.reshape(len(nodes.log_weights), -1))
-        return total, gradient
+        return total * self._scale, gradient * self._scale
 
     def _split(self, z: Floats) -> list[tuple[Shard, Floats]]:
         q = self.effects.q
@@ -248,6 +259,18 @@ class Likelihood:
                 for s in self.shards
             ]
         )
+
+
+def totals(records: Records, integration: Integration, rank: int, draws: Floats, cores: int) -> Floats:
+    """Return the log-likelihood at each of `draws`, holding the rows of only a few shards at once."""
+    nodes = integration.time_nodes or FINE_TIME_NODES
+    breaks, rule = records.breaks(nodes), records.design.effects.rule(integration, rank)
+
+    def total(run: range) -> list[float]:
+        shard = records.shard(run, breaks, nodes, markers=True)[0]
+        return [shard.pointwise(params, rule.nodes(params)).sum() for params in draws]
+
+    return np.sum(spread(total, records.runs(), cores), axis=0)
 
 
 @cache

@@ -11,7 +11,7 @@ import numpy as np
 from .._typing import Floats, Ints
 from .kernel import integrate, memory_size
 from .lanes import WIDTH, aligned
-from .layout import LOADING, TABLE, WEIGHT
+from .layout import COLUMNS, EXPOSURE, LOADING, POOLED, TABLE, WEIGHT
 from .terms import Rows
 
 _NOTHING = np.empty((0, 0, WIDTH))
@@ -96,13 +96,12 @@ class Blocks:
             used = [term.slot - LOADING for term in rows.terms if term.slot >= LOADING]
             ends = np.cumsum([len(terms), *map(len, split)])
             span = min(used, default=0), max(used, default=-1) + 1
-            described.append((rows.kind, t, span, ends, rows.address))
+            pooled = rows.kind == EXPOSURE and all(term[0] < LOADING for term in split[1])
+            described.append((rows.kind, t, 0, *span, *ends, rows.address, pooled))
             terms += split[0] + split[1]
         self._terms = np.array(terms, np.intp).reshape(-1, 4)
-        self._groups = np.array(
-            [(kind, t, len(varying[t]), *span, *ends, at) for kind, t, span, ends, at in described],
-            np.intp,
-        ).reshape(-1, 9)
+        self._groups = np.array(described, np.intp).reshape(-1, POOLED + 1)
+        self._groups[:, COLUMNS] = [len(varying[t]) for t in self._groups[:, TABLE]]
         return varying, static
 
     def _write(
@@ -145,7 +144,7 @@ class Blocks:
     ) -> tuple[Floats, Floats, Floats]:
         """Return the log integrals, the gradient, and `extra` more results for each unit."""
         _announce_compilation()
-        size = memory_size(self._most_rows, self.q, len(self._terms), len(nodes.log_weights))
+        size = memory_size(self._most_rows, self.q, len(self._groups), len(self._terms), len(nodes.log_weights))
         if len(getattr(_thread, "memory", ())) < size:
             _thread.memory = aligned(size)
         values = np.empty((self.count, WIDTH))

@@ -22,6 +22,7 @@ from .layout import (
     LOADING,
     MEAN,
     POINTS_GRADIENT,
+    POOLED,
     SHARES,
     TABLE,
     carve,
@@ -33,9 +34,9 @@ from .placement import find_mode, rotate, standardise
 from .rows import contract, expand
 
 
-def memory_size(rows: int, q: int, terms: int, nodes: int) -> int:
+def memory_size(rows: int, q: int, groups: int, terms: int, nodes: int) -> int:
     """Count the cells of work space that `integrate` needs."""
-    return work_size(rows, q) + (3 * q + 1) * q + terms + nodes * (q + 1)
+    return work_size(rows, q) + (3 * q + 1) * q + groups * rows + terms + nodes * (q + 1)
 
 
 @entry_point
@@ -63,7 +64,7 @@ def integrate(
     Parameters
     ----------
     params : (parameters,)
-    groups : (groups, 9)
+    groups : (groups, 10)
         See `layout`.
     terms : (terms, 4)
         Slot, column, and two indices into [params, 1, log params]. Their product is the
@@ -97,7 +98,8 @@ def integrate(
     prior, prior_bar = part(rest, 0, q), part(rest, q * q, q)
     precision_bar, shift_bar = part(rest, 2 * q * q, q), part(rest, 3 * q * q, 1)
     coefficients_bar = part(shift_bar, q, 1)
-    shares = part(coefficients_bar, len(terms), 1)
+    pooled = part(coefficients_bar, len(terms), most_rows)
+    shares = part(pooled, len(groups) * most_rows, 1)
     slopes = part(shares, nodes, r)
     fill(rest, (3 * q + 1) * q + len(terms), 0.0)
     prior_constant = prior_precision(params, q, prior, work.scratch) if adaptive else 0.0
@@ -108,11 +110,12 @@ def integrate(
         extent = extents[block]
         first[0] = active = placed = causes = 0
         for g in range(len(groups)):
-            first[g + 1] = first[g] + extent[groups[g, TABLE], 1]
+            count = extent[groups[g, TABLE], 1]
+            first[g + 1] = first[g] + (min(count, 1) if groups[g, POOLED] else count)
             active = first[g + 1] if groups[g, KIND] < FORECAST else active
             placed = first[g + 1] if groups[g, KIND] <= FORECAST else placed
             causes += groups[g, KIND] == FORECAST
-        expand(work.rows, q, first, groups, terms, coefficients, cells, extent)
+        expand(work.rows, q, first, groups, terms, coefficients, cells, extent, pooled)
         for i in range(q * q):
             work.precision[i] = prior[i]
         fill(work.shift, q, 0.0)
@@ -149,7 +152,7 @@ def integrate(
             )
             collapse_gradient(work, first, groups, shift_bar, precision_bar)
             contract(
-                work.rows_bar, q, first, groups, terms, coefficients_bar, cells, extent, weight
+                work.rows_bar, q, first, groups, terms, coefficients_bar, cells, extent, pooled, work.rows, weight
             )
             total_weight += weight
             for i in range(q * q):

@@ -95,7 +95,7 @@ def find_mode(work: Work, q: int, first: Ints, groups: Ints, tolerance: float) -
             hessian[a, c] = work.precision[a, c]
     cholesky(hessian, q)
     solve(hessian, b, q)
-    best = lanes(-1e300)
+    best, moving = lanes(-1e300), lanes(1.0)
     for remaining in range(MAX_NEWTON_STEPS, -1, -1):
         value = _expand_at_mode(work, q, first, groups, newton, hessian)
         cholesky(hessian, q)
@@ -107,6 +107,8 @@ def find_mode(work: Work, q: int, first: Ints, groups: Ints, tolerance: float) -
         for a in range(q):
             step[a] = where(worse, 0.5 * step[a], where(moving, newton[a], 0.0))
             b[a] += where(worse, -step[a], step[a])
+    for a in range(q):
+        b[a] += where(moving, 0.0, newton[a])
     return inverse_root(hessian, work.basis, q)
 
 

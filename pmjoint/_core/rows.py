@@ -4,8 +4,8 @@ Each slot of a row is a sum of terms, a coefficient times a column of data.
 """
 
 from .._typing import Floats, Ints
-from .lanes import Lanes, Table, part, routine
-from .layout import COLUMNS, END, LOADING, STATIC, TABLE, VARYING
+from .lanes import Lanes, Table, exp, lanes, part, routine
+from .layout import COLUMNS, END, LOADING, OFFSET, POOLED, STATIC, TABLE, VARYING, WEIGHT
 
 
 @routine
@@ -18,11 +18,13 @@ def expand(
     coefficients: Floats,
     data: Table,
     extent: Ints,
+    pooled: Table,
 ) -> None:
     """Fill `rows`. Group g takes those from first[g] to first[g + 1].
 
     `extent` holds the start and the row count of each of the block's tables in `data`. The
-    last table has one row: the columns that are constant within a subject.
+    last table has one row: the columns that are constant within a subject. `pooled`, shape
+    (groups, rows), takes what each row of a pooled group adds to the one that stands for them.
     """
     static = part(data, extent[-1, 0], 1)
     for g in range(len(groups)):
@@ -37,6 +39,20 @@ def expand(
             for slot in range(LOADING + q):
                 rows[j, slot] = rows[top, slot]
         columns = part(data, extent[groups[g, TABLE], 0], groups[g, COLUMNS])
+        if groups[g, POOLED]:
+            reference = lanes(0.0)  # the first row's part, taken out lest exp overflow
+            for j in range(extent[groups[g, TABLE], 1]):
+                u = weight = lanes(0.0)
+                for t in range(groups[g, VARYING], groups[g, END]):
+                    if terms[t, 0] == WEIGHT:
+                        weight = columns[j, terms[t, 1]]
+                    else:
+                        u += coefficients[t] * columns[j, terms[t, 1]]
+                reference = reference if j else u
+                pooled[g, j] = weight * exp(u - reference)
+                rows[top, WEIGHT] += pooled[g, j]
+            rows[top, OFFSET] += reference
+            continue
         for t in range(groups[g, VARYING], groups[g, END]):
             slot, column, coefficient = terms[t, 0], terms[t, 1], coefficients[t]
             for j in range(count):
@@ -53,6 +69,8 @@ def contract(
     coefficients_bar: Table,
     data: Table,
     extent: Ints,
+    pooled: Table,
+    rows: Table,
     weight: Lanes,
 ) -> None:
     """Add `weight` times the derivative by each term's coefficient: the adjoint of `expand`."""
@@ -62,11 +80,18 @@ def contract(
         if count == 0:
             continue
         columns = part(data, extent[groups[g, TABLE], 0], groups[g, COLUMNS])
+        scale = weight
+        if groups[g, POOLED]:
+            scale = weight * rows_bar[top, OFFSET] / (rows[top, WEIGHT] + 1e-300)
         for t in range(groups[g, VARYING], groups[g, END]):
             slot, column, total = terms[t, 0], terms[t, 1], 0.0
-            for j in range(count):
-                total += rows_bar[top + j, slot] * columns[j, column]
-            coefficients_bar[t] += weight * total
+            if groups[g, POOLED]:
+                for j in range(extent[groups[g, TABLE], 1]):
+                    total += pooled[g, j] * columns[j, column]
+            else:
+                for j in range(count):
+                    total += rows_bar[top + j, slot] * columns[j, column]
+            coefficients_bar[t] += scale * total
         for j in range(top + 1, top + count):
             for slot in range(LOADING + q):
                 rows_bar[top, slot] += rows_bar[j, slot]

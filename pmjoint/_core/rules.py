@@ -58,9 +58,9 @@ def time_rule(
 ) -> tuple[Ints, Floats, Floats]:
     """Return each node's interval, time and weight, for the intervals (start, end].
 
-    Every stretch between breaks gets Gauss-Legendre nodes: `nodes` if it is as long as `horizon`,
-    and fewer if shorter. If the integrand may be `singular` at 0, they are placed on a root of
-    time, which makes it smooth.
+    An interval as long as `horizon` gets `nodes` Gauss-Legendre nodes, and a shorter one fewer.
+    They are shared among the stretches between its breaks, with some in each. If the integrand
+    may be `singular` at 0, they are placed on a root of time, which makes it smooth.
     """
     low, high = (np.searchsorted(breaks.subject, subject, side) for side in ("left", "right"))
     own, step = ragged(high - low)
@@ -78,8 +78,9 @@ def time_rule(
 
     power = min(2 + nodes // 10, 5) if singular else 1
     a, b = (a / horizon) ** (1 / power), (b / horizon) ** (1 / power)
-    counts = np.ceil(nodes * np.sqrt(b - a) - 1e-9).astype(np.intp)
-    counts = np.clip(counts, max(2, nodes // 4), 4 * nodes)
+    whole = np.bincount(interval, b - a)[interval]
+    counts = np.ceil(nodes * (b - a) / np.sqrt(whole) - 1e-9).astype(np.intp)
+    counts = np.clip(counts, max(2, nodes // 5), 4 * nodes)
     if singular:
         counts[a == 0] = np.maximum(counts[a == 0], nodes)
     stretch, step = ragged(counts)

@@ -1,18 +1,22 @@
-"""Chooses the cheapest integration that leaves the answer where a finer one would put it."""
+"""Chooses the cheapest integration that leaves the answer where a finer one would put it.
+
+There are two ladders, of rules over b and of rules over time, and each is checked on its own.
+"""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import cache
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from .._integration import TIME_LADDER, GaussHermite, Integration, check_integration, ladder
-from .._likelihood import Likelihood, Records
+from .._integration import TIME_LADDER, Integration, check_integration, ladder
+from .._likelihood import Likelihood, Records, totals
 from .._terms.effects import NormalEffects, Rule
 from .._threads import spread
 from .._typing import Floats
 
 TOLERANCE = 0.05  # posterior sds by which a finer rule may move a mean
-_FINER = 2  # the steps up each ladder that make the finer rule
+_FINER = 2  # the rungs between a rule and the one that checks it
 
 
 class Likelihoods:
@@ -23,9 +27,8 @@ class Likelihoods:
         self._built: dict[int, Likelihood] = {}
 
     def __getitem__(self, time_nodes: int) -> Likelihood:
-        if time_nodes not in self._built:
-            self._built[time_nodes] = Likelihood(self.records, time_nodes)
-        return self._built[time_nodes]
+        built = self._built.get(time_nodes) or Likelihood(self.records, time_nodes)
+        return self._built.setdefault(time_nodes, built)
 
     def keep(self, *time_nodes: int) -> None:
         """Free all others."""
@@ -34,22 +37,23 @@ class Likelihoods:
 
 @dataclass(frozen=True)
 class Setting:
-    """A rung on the ladder of rules over b, and one on that over time. Users may fix either."""
+    """A rung on each ladder. What the user has `given` takes the place of either."""
 
     likelihoods: Likelihoods
     given: Integration | None
+    needs_nodes: bool  # False where b is sampled or summed, and nothing else is integrated
     level: int = 0
     time_level: int = 1
-    needs_nodes: bool = True  # False where b is sampled or summed, and nothing else is integrated
 
     @classmethod
     def first(cls, records: Records, given: Integration | None) -> Self:
+        """Start at the foot of the ladders. A large study starts with a pilot sample."""
         check_integration(given)
-        return cls(
-            Likelihoods(records),
-            given,
-            needs_nodes=isinstance(records.design.effects, NormalEffects),
-        )
+        return cls(Likelihoods(records.pilot()), given, isinstance(records.design.effects, NormalEffects))
+
+    def on(self, records: Records) -> Self:
+        same = records is self.likelihoods.records
+        return self if same else replace(self, likelihoods=Likelihoods(records))
 
     @property
     def time_nodes(self) -> int:
@@ -68,28 +72,29 @@ class Setting:
     def rule(self) -> Rule:
         return self.likelihood.rule(self.integration)
 
-    def step(self, nodes: int = 0, time: int = 0) -> Self:
-        """Climb the ladders, as far as they go, and wherever the rung is ours to choose."""
-        if self.given or not self.needs_nodes:
-            nodes = 0
-        if self.given and self.given.time_nodes:
-            time = 0
+    def climb(self, nodes: int, time: int) -> Self:
+        """Go up the ladders, as far as they go, wherever the rung is ours to choose."""
+        nodes *= self.needs_nodes and not self.given
+        time *= not (self.given and self.given.time_nodes)
         level = min(self.level + nodes, len(ladder(1)) - 1)
-        return replace(
-            self, level=level, time_level=min(self.time_level + time, len(TIME_LADDER) - 1)
-        )
+        time_level = min(self.time_level + time, len(TIME_LADDER) - 1)
+        return replace(self, level=level, time_level=time_level)
 
-    def finer(self) -> Self:
-        return self.step(_FINER, _FINER)
+    def node_check(self) -> tuple[Self, Self]:
+        """Return this setting, and the one that shows the error of its rule over b."""
+        if not (self.given and self.needs_nodes):
+            return self, self.climb(_FINER, 0)
+        size = self.given._size(self.likelihood.effects.q, self.likelihood.rank)
+        rungs = ladder(self.likelihood.rank)[4:7]
+        larger = [r for r in rungs if r._size(self.likelihood.effects.q, self.likelihood.rank) > size]
+        return self, replace(self, given=replace([*larger, rungs[-1]][0], time_nodes=self.time_nodes))
 
-    def ours(self) -> Self:
-        """Return a setting of our own that is finer than this one, whoever chose it."""
-        if self.given is None:
-            return self.finer()
-        nodes = np.max(self.given.nodes) if isinstance(self.given, GaussHermite) else 0
-        level = int(np.clip(np.searchsorted([3, 4, 5, 7, 11, 15], nodes) + _FINER, 4, 6))
-        time_level = int(np.searchsorted(TIME_LADDER, self.time_nodes))
-        return replace(self, given=None, level=level, time_level=time_level).step(time=_FINER)
+    def time_check(self) -> tuple[Self, Self]:
+        """Return a pair that differs only over time, with a rule over b that is cheap and steady."""
+        probe = ladder(min(self.likelihood.rank, 2))[0]
+        finer = [n for n in TIME_LADDER if n > self.time_nodes][:_FINER] or [self.time_nodes]
+        coarse, fine = (replace(probe, time_nodes=n) for n in (self.time_nodes, finer[-1]))
+        return tuple(replace(self, given=rule, level=0, time_level=0) for rule in (coarse, fine))  # type: ignore[return-value]
 
 
 def choose(
@@ -100,41 +105,53 @@ def choose(
     That move is the covariance times the change in the mean gradient over `points`. Also return
     the largest move that was seen, in sds.
     """
-    sd = np.sqrt(np.diag(covariance))
-    gradients: dict[Setting, Floats] = {}
+    sd, largest = np.sqrt(np.diag(covariance)), 0.0
 
-    def move(coarse: Setting, fine: Setting) -> float:
-        for each in {coarse, fine} - set(gradients):
-            likelihood, rule = each.likelihood, each.rule
-            gradients[each] = np.mean(
-                [likelihood.gradient(p, rule, cores)[1] for p in points], axis=0
-            )
-        change = covariance @ (gradients[fine] - gradients[coarse])
-        return float(np.max(np.abs(change[sd > 0]) / sd[sd > 0]))
+    @cache
+    def gradient(each: Setting) -> Floats:
+        likelihood, rule = each.likelihood, each.rule
+        return np.mean([likelihood.gradient(p, rule, cores)[1] for p in points], axis=0)
 
-    largest = 0.0
-    for nodes, time in ((0, 1), (1, 0)):
-        while (finer := setting.step(_FINER * nodes, _FINER * time)) != setting.step(nodes, time):
-            largest = max(largest, moved := move(setting, finer))
-            # Half, since there are two ladders and the finer rung has its own error.
-            if moved < TOLERANCE / 2:
+    for check, up in ((Setting.time_check, (0, 1)), (Setting.node_check, (1, 0))):
+        # The top rung is kept back, to check the one below it.
+        while setting.climb(*up) != setting.climb(*up).climb(*up):
+            coarse, fine = check(setting)
+            change = covariance @ (gradient(fine) - gradient(coarse))
+            largest = max(largest, move := np.max(np.abs(change[sd > 0]) / sd[sd > 0]))
+            if move < TOLERANCE / 2:  # half for each ladder
                 break
-            setting = setting.step(nodes, time)
+            setting = setting.climb(*up)
             setting.likelihoods.keep(*TIME_LADDER[setting.time_level :], setting.time_nodes)
     return setting, largest
 
 
-def measured_shift(coarse: Setting, fine: Setting, draws: Floats, cores: int) -> float:
-    """Return the most that `fine` would move a posterior mean, in sds, given (draws, parameters).
+class Shift(NamedTuple):
+    """The most that finer rules would move a posterior mean, in sds."""
 
-    Reweighting to the finer rule moves a mean by its covariance with the change in log-likelihood.
+    nodes: float
+    time: float
+    both: float
+
+
+def measure(setting: Setting, draws: Floats, cores: int) -> Shift:
+    """Check a setting on some of the `draws`, shape (draws, parameters).
+
+    Reweighting to a finer rule moves a mean by its covariance with the change in log-likelihood.
     """
     sample = draws[np.linspace(0, len(draws) - 1, min(len(draws), 100)).astype(int)]
+    scores = (sample - sample.mean(axis=0)) / (sample.std(axis=0) + 1e-300)
 
-    def totals(setting: Setting) -> Floats:
-        likelihood, rule = setting.likelihood, setting.rule
+    def evaluate(each: Setting) -> Floats:
+        records = each.likelihoods.records
+        if each.time_nodes != setting.time_nodes and records.pilot() is not records:
+            assert each.given is not None
+            return totals(records, each.given, setting.likelihood.rank, sample, cores)
+        likelihood, rule = each.likelihood, each.rule
         return np.array(spread(lambda p: likelihood.pointwise(p, rule, 1).sum(), sample, cores))
 
-    change = totals(fine) - totals(coarse)
-    scores = (sample - sample.mean(axis=0)) / (sample.std(axis=0) + 1e-300)
-    return float(np.abs((change - change.mean()) @ scores).max() / len(sample))
+    def move(coarse: Setting, fine: Setting) -> Floats:
+        change = np.zeros(len(sample)) if coarse == fine else evaluate(fine) - evaluate(coarse)
+        return (change - change.mean()) @ scores / len(sample)
+
+    nodes, time = move(*setting.node_check()), move(*setting.time_check())
+    return Shift(*(float(np.abs(each).max()) for each in (nodes, time, nodes + time)))

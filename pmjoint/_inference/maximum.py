@@ -1,7 +1,7 @@
 """Maximum likelihood."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -77,13 +77,13 @@ def maximize(records: Records, integration: Integration | None) -> MaximumLikeli
     setting, _ = choose(
         setting, [space.at(mode.x).params], jacobian @ mode.covariance @ jacobian.T, CORES
     )
-    space = Space(design, priors, penalties_only=True)
+    space, setting = Space(design, priors, penalties_only=True), setting.on(records)
     mode = search(setting, space, _TOLERANCE, CORES, mode)
 
     params, jacobian = space.at(mode.x).params, space.jacobian(mode.x)
     covariance = jacobian @ mode.covariance @ jacobian.T
-    final = setting if integration else setting.finer()
-    total = float(final.likelihood.pointwise(params, final.rule).sum())
+    final = replace(setting, level=max(setting.level, 3)).integration
+    total = float(setting.likelihood.pointwise(params, setting.likelihood.rule(final)).sum())
     rows = np.array(design.layout.rows, object)
     kept = ~np.isin(rows, [design.coordinates[i][1] for i in np.flatnonzero(space.unused)])
     errors = np.sqrt(np.where(np.diag(covariance) > 0, np.diag(covariance), np.nan))

@@ -78,38 +78,33 @@ def find_mode(
     origin = np.zeros(len(free))
     if objective(origin)[0] == 1e100:
         raise SpecificationError("The log density is not finite at the start. Check the priors.")
+    drift, is_peak = np.inf, False  # sds from where the curvature was last measured
     for attempt in range(_ROUNDS):
-        rough = attempt == 0 and start is None
-        options = {
-            "maxiter": 40 if rough else 100,
-            "gtol": 0.3 if rough else tolerance / 10,
-            "ftol": 0,
-            "maxcor": 30,
-        }
+        is_rough = attempt == 0 and start is None
+        options = {"maxiter": 40, "gtol": 0.3 if is_rough else tolerance / 10, "ftol": 0, "maxcor": 40}
         found = minimize(objective, origin, jac=True, method="L-BFGS-B", options=options)
         x[free] += root @ found.x
-        slope = objective(origin)[1]
-        curvature = (
-            np.array([objective(step)[1] - slope for step in _STEP * np.eye(len(free))]) / _STEP
-        )
-        sizes, axes = np.linalg.eigh((curvature + curvature.T) / 2)
-        is_peak = bool(sizes[0] > 0)
-        scaling = axes / np.sqrt(np.maximum(np.abs(sizes), 1e-6))
-        root, newton = root @ scaling, -scaling.T @ slope
-        distance = float(np.linalg.norm(newton))
-        target = x.copy()
-        target[free] += root @ newton * min(1.0, 3 / max(distance, 1e-300))
-        smoothing = {
-            parent: _smoothing(space, target, parent, root[np.searchsorted(free, children)])
-            for parent, children in space.smoothed.items()
-        }
-        unsettled = [
-            p for p, each in smoothing.items() if abs(each.mean - x[p]) > max(tolerance, 0.05)
-        ]
+        slope, drift = objective(origin)[1], drift + np.linalg.norm(found.x)
+        if drift > 0.2 + 2 * tolerance or np.linalg.norm(slope) > tolerance:
+            steps = _STEP * np.eye(len(free))
+            curvature = np.array([objective(step)[1] - slope for step in steps]) / _STEP
+            sizes, axes = np.linalg.eigh((curvature + curvature.T) / 2)
+            scaling = axes / np.sqrt(np.maximum(np.abs(sizes), 1e-6))
+            root, slope, drift, is_peak = root @ scaling, scaling.T @ slope, 0.0, bool(sizes[0] > 0)
+        distance, target = float(np.linalg.norm(slope)), x.copy()
+        target[free] -= root @ slope * min(1.0, 3 / max(distance, 1e-300))
+        rows = {p: np.searchsorted(free, children) for p, children in space.smoothed.items()}
+        smoothing = {p: _smoothing(space, target, p, root[rows[p]]) for p in rows}
+        unsettled = [p for p in rows if abs(smoothing[p].mean - x[p]) > max(tolerance, 0.2)]
         if attempt == _ROUNDS - 1 or (distance < tolerance and not unsettled):
             break
         for parent in unsettled:
-            x[parent] = smoothing[parent].mean
+            # A new scale changes the curvature in a known way.
+            before = space.at(x).rows[0, parent]
+            x[parent], shrunk = smoothing[parent].mean, root[rows[parent]]
+            change = space.at(x).rows[0, parent] ** -2 - before**-2
+            sizes, axes = np.linalg.eigh(np.eye(len(free)) + change * shrunk.T @ shrunk)
+            root = root @ (axes / np.sqrt(np.maximum(sizes, min(1, 1 + change * before**2))))
     return Mode(x, free, root, smoothing, distance, is_peak, calls)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from .._typing import Floats
 from .mode import LogDensity
 
+MAX_DEPTH = 10
 _STATISTICS = {
     "diverging": "diverging",
     "energy": "energy",
@@ -16,7 +17,6 @@ _STATISTICS = {
     "n_steps": "n_steps",
     "step_size": "step_size",
     "mean_tree_accept": "acceptance_rate",
-    "maxdepth_reached": "reached_max_treedepth",
 }
 
 
@@ -45,6 +45,7 @@ def run(
     tune: int,
     cores: int,
     target_accept: float,
+    depth: int,
     seed: int,
     progressbar: bool,
 ) -> Chains:
@@ -69,6 +70,7 @@ def run(
         cores=min(cores, chains),
         seed=seed,
         target_accept=target_accept,
+        maxdepth=depth,
         progress_bar=progressbar,
         save_warmup=False,
     )
@@ -81,4 +83,5 @@ def run(
     kept = np.flatnonzero(lengths >= length)
     found = trace["sample_stats"]
     statistics = {new: found[old].to_numpy()[kept, :length] for old, new in _STATISTICS.items()}
+    statistics["reached_max_treedepth"] = statistics["tree_depth"] >= MAX_DEPTH
     return Chains(z[kept, :length], statistics, (len(kept), length) != (chains, draws))

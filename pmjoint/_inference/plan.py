@@ -62,9 +62,10 @@ class Plan:
         setting, moved = accuracy.choose(
             setting, points, jacobian @ mode.covariance @ jacobian.T, cores
         )
-        if moved > 2 * _TOLERANCE:
+        is_pilot, setting = setting.likelihoods.records is not records, setting.on(records)
+        if is_pilot or moved > 2 * _TOLERANCE:
             whitening = Whitening(search(setting, space, _TOLERANCE, cores, mode), space)
-        if may_sample and len(setting.rule.nodes(points[0]).log_weights) > _MANY_NODES:
+        if may_sample and setting.integration._size(effects.q, effects.q) > _MANY_NODES:
             is_sampled, setting = True, replace(setting, needs_nodes=setting.likelihood.has_entry)
         return cls(space, setting, whitening, is_sampled)
 

@@ -1,6 +1,7 @@
 """Samples until the checks pass: more care for divergences, finer rules, and more draws."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +14,8 @@ from .diagnostics import Diagnostics
 from .plan import Plan
 
 MAX_VALUES = 250_000_000  # chains times draws times dimensions
-_DRAWS, _MOST_DRAWS = 1000, 8000
+_DRAWS, _BRISK_DRAWS, _MOST_DRAWS = 1000, 1200, 8000
+_LARGE_STUDY = 1000  # subjects
 _ACCEPTANCE = (0.8, 0.93, 0.99)
 
 
@@ -58,77 +60,72 @@ class Run:
     plan: Plan
     chains: nuts.Chains
     params: Floats  # (chains, draws, parameters)
-    effects: Floats | None  # (chains, draws, subjects, q), if they were sampled
     diagnostics: Diagnostics
-    shift: float  # sds by which a finer integration would move a mean
     target_accept: float
+    shift: float = np.nan  # sds by which a finer integration would move a mean
+    effects: Floats | None = None  # (chains, draws, subjects, q), if they were sampled
     seconds: float = 0.0
     seed: int = 0  # for what is drawn afterwards
 
 
 def sample(plan: Plan, options: Options) -> Run:
     """Sample. An interrupt ends it early, and is raised again only if there is nothing to keep."""
-    rng, began = np.random.default_rng(options.random_seed), time.perf_counter()
-    cores, count = options.threads, options.chain_count
-    rows = plan.setting.likelihoods.records.design.layout.rows
-    accepts = [options.target_accept] if options.target_accept else list(_ACCEPTANCE)
-
-    def run(draws: int) -> nuts.Chains:
-        # With fewer chains than cores, each gradient is spread over them instead.
-        density = plan.density(cores if count < cores else 1)
-        tune = options.tune or (300 if plan.is_sampled else 150)
-        seed = int(rng.integers(2**63))
-        return nuts.run(
-            density, plan.size, count, draws, tune, cores, accepts[0], seed, options.progressbar
-        )
-
-    def assess(chains: nuts.Chains, shift: float) -> Run:
-        params = plan.params(chains.z)
-        diagnostics = Diagnostics.of(params, rows, chains.divergences)
-        return Run(plan, chains, params, None, diagnostics, shift, accepts[0])
-
-    result = None
+    rng, began, run = np.random.default_rng(options.random_seed), time.perf_counter(), None
     try:
-        while True:
-            chains = run(options.draws or _DRAWS)
-            if chains.interrupted:
-                result = assess(chains, np.nan) if chains.z.size else result
-                raise KeyboardInterrupt
-            result = assess(chains, np.nan)
-            most = min(_MOST_DRAWS, MAX_VALUES // (count * plan.size))
-            while not options.draws and not (chains.divergences and len(accepts) > 1):
-                done, shortfall = chains.z.shape[1], result.diagnostics.shortfall
-                more = min(int(done * np.clip(1.2 * shortfall - 1, 0.5, 2)), most - done)
-                if shortfall <= 1 or more < 100:
-                    break
-                result = assess(chains := chains.then(run(more)), np.nan)
-                if chains.interrupted:
-                    raise KeyboardInterrupt
-            if chains.divergences and len(accepts) > 1:
-                accepts.pop(0)
-                continue
-            draws, setting = result.params.reshape(-1, len(rows)), plan.setting
-            result = replace(
-                result, shift=accuracy.measured_shift(setting, setting.ours(), draws, cores)
-            )
-            finer = setting.step(1, 1)
-            if result.shift <= accuracy.TOLERANCE or finer == setting:
+        for run in _attempts(plan, options, rng):
+            if run.chains.interrupted:
                 break
-            if (
-                setting.given
-                and accuracy.measured_shift(setting, setting.finer(), draws, cores)
-                <= accuracy.TOLERANCE
-            ):
-                break  # the fault lies with the user's own rule
-            plan = replace(plan, setting=finer)
     except KeyboardInterrupt:
-        if result is None:
+        if run is None:
             raise
-        result = replace(result, chains=replace(result.chains, interrupted=True))
-    seconds = time.perf_counter() - began
-    return replace(
-        result, effects=_effects(result, rng, cores), seconds=seconds, seed=int(rng.integers(2**63))
-    )
+        run = replace(run, chains=replace(run.chains, interrupted=True))
+    assert run is not None
+    run = replace(run, seconds=time.perf_counter() - began, seed=int(rng.integers(2**63)))
+    return replace(run, effects=_effects(run, rng, options.threads))
+
+
+def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterator[Run]:
+    """Yield ever better runs, until one passes the checks or nothing more can be done."""
+    accepts = [options.target_accept] if options.target_accept else list(_ACCEPTANCE)
+    records, cores = plan.setting.likelihoods.records, options.threads
+    most = min(_MOST_DRAWS, MAX_VALUES // (options.chain_count * plan.size))
+    is_free = not (options.draws or options.target_accept or plan.is_sampled)
+    # A large study's posterior is so near normal that three steps a draw reach the aim soonest.
+    is_brisk = is_free and len(records.cohort) >= _LARGE_STUDY
+
+    def draw(count: int, before: Run | None = None) -> Run:
+        # With fewer chains than cores, each gradient is spread over them instead.
+        density = plan.density(cores if options.chain_count < cores else 1)
+        tune = options.tune or (250 if plan.is_sampled else 80 if is_brisk else 150)
+        pace = (0.7, 2) if is_brisk and before is None else (accepts[0], nuts.MAX_DEPTH)
+        seed = int(rng.integers(2**63))
+        chains = nuts.run(
+            density, plan.size, options.chain_count, count, tune, cores, *pace, seed, options.progressbar
+        )
+        chains = chains if before is None else before.chains.then(chains)
+        if not chains.z.size:
+            raise KeyboardInterrupt
+        params = plan.params(chains.z)
+        diagnostics = Diagnostics.of(params, records.design.layout.rows, chains.divergences)
+        return Run(plan, chains, params, diagnostics, accepts[0])
+
+    while True:
+        yield (run := draw(options.draws or (_BRISK_DRAWS if is_brisk else _DRAWS)))
+        while not (run.chains.divergences and len(accepts) > 1) and not options.draws:
+            done, shortfall = run.params.shape[1], run.diagnostics.shortfall
+            more = min(int(done * np.clip(1.2 * shortfall - 1, 0.3, 2)), most - done)
+            if shortfall <= 1 or more < 100:
+                break
+            yield (run := draw(more, run))
+        if run.chains.divergences and len(accepts) > 1:
+            accepts, is_brisk = accepts[1:], False
+            continue
+        shift = accuracy.measure(plan.setting, np.vstack(run.params), cores)
+        yield replace(run, shift=shift.both)
+        finer = plan.setting.climb(*(part > accuracy.TOLERANCE / 2 for part in shift[:2]))
+        if shift.both <= accuracy.TOLERANCE or finer == plan.setting:
+            return
+        plan = replace(plan, setting=finer)
 
 
 def _effects(run: Run, rng: np.random.Generator, cores: int) -> Floats | None:

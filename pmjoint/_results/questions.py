@@ -26,7 +26,7 @@ from .._typing import Floats
 
 MAX_TIMES = 1_000
 MAX_ROWS = 100_000_000  # of a result
-TIME_NODES = 12
+TIME_NODES = 15
 _CELLS = 2_000_000  # results held at once by each thread
 
 
