@@ -73,7 +73,30 @@ class Design:
             name: learn_cause(name, spec, cohort, outcomes, outcomes.cause == k, models)
             for k, (name, spec) in enumerate(hazards.items())
         }
-        return cls.create(cohort.names, state, markers, hazards, discrete)
+        design = cls.create(cohort.names, state, markers, hazards, discrete)
+        design._refuse_outcomes_as_covariates()
+        return design
+
+    def _refuse_outcomes_as_covariates(self) -> None:
+        names = self.names
+        predictors = [f for m in self.markers.values() for f in m.parts]
+        predictors += [f for c in self.causes.values() for f in c.formulas.values()]
+        used = {column for formula in predictors for column in formula.columns}
+        if outcome := used & {names.follow_up, names.status, names.event_after}:
+            raise SpecificationError(
+                f"Column {few(outcome)} is the outcome, so it cannot be a covariate. For an effect "
+                f"that varies with time, use {names.time!r}."
+            )
+        for name, marker in self.markers.items():
+            if len(own := marker.response.columns) == 1 and own[0] in used:
+                raise SpecificationError(
+                    f"Column {own[0]!r} is the response of marker {name!r}. In a hazard, write "
+                    f"value({name}). To carry it forward as a covariate, copy it to a new column."
+                )
+
+    @property
+    def _parts(self) -> list[MarkerModel | CauseModel]:
+        return [*self.markers.values(), *self.causes.values()]
 
     @classmethod
     def create(
@@ -116,8 +139,7 @@ class Design:
     @property
     def columns(self) -> set[str]:
         """The names of all the columns that the model reads."""
-        parts: list[Any] = [*self.markers.values(), *self.causes.values()]
-        used = {name for part in parts for f in part.formulas.values() for name in f.columns}
+        used = {name for part in self._parts for f in part.formulas.values() for name in f.columns}
         return used | {v for k, v in vars(self.names).items() if isinstance(v, str) and k != "unit"}
 
     @property
@@ -132,8 +154,13 @@ class Design:
         return priors + self.effects.priors()
 
     def refuse_unidentified(self) -> None:
-        parts: list[Any] = [*self.markers.values(), *self.causes.values()]
-        if problems := [problem for part in parts for problem in part.state["problems"]]:
+        problems = [problem for part in self._parts for problem in part.state["problems"]]
+        states = [f.state for part in self._parts for f in part.formulas.values()]
+        lone = {
+            k for s in states for k, levels in s["levels"].items() if levels and len(levels) < 2
+        }
+        problems += [f"Factor {name!r} has one level." for name in lone]
+        if problems:
             raise SpecificationError(" ".join(["The model cannot be fitted.", *problems]))
 
     def vector(self, params: Mapping[str, Any]) -> Floats:

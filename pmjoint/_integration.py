@@ -145,7 +145,9 @@ def ladder(rank: int) -> list[Integration]:
 
 def precise(rank: int) -> Integration:
     """Return the default rule for a single evaluation, where cost hardly matters."""
-    return ladder(rank)[6 if rank > GRID_DIRECTIONS else 5]
+    if rank > GRID_DIRECTIONS:
+        return QuasiMonteCarlo(4096)
+    return GaussHermite((31, 31, 19, 15, 9)[rank])
 
 
 def at_least(used: Integration, rank: int) -> Integration:

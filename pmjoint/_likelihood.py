@@ -64,7 +64,9 @@ class Records:
     def runs(self) -> list[range]:
         """Split the subjects into shards, enough of them to use the cores."""
         n = len(self.cohort)
-        return list(self.only) or split(n, max(-(-n // SHARD_SIZE), min(CORES, n // _WORTH_A_THREAD)))
+        return list(self.only) or split(
+            n, max(-(-n // SHARD_SIZE), min(CORES, n // _WORTH_A_THREAD))
+        )
 
     def pilot(self) -> Self:
         """Return a spread of a large study's subjects, on which to find one's bearings."""
@@ -261,7 +263,9 @@ class Likelihood:
         )
 
 
-def totals(records: Records, integration: Integration, rank: int, draws: Floats, cores: int) -> Floats:
+def totals(
+    records: Records, integration: Integration, rank: int, draws: Floats, cores: int
+) -> Floats:
     """Return the log-likelihood at each of `draws`, holding the rows of only a few shards at once."""
     nodes = integration.time_nodes or FINE_TIME_NODES
     breaks, rule = records.breaks(nodes), records.design.effects.rule(integration, rank)

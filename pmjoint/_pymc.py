@@ -124,7 +124,8 @@ def _coordinates(design: Design, priors: Priors, start: Floats) -> Tensor:
     ):
         key = (replaced[i].key, "user") if i in replaced else (variable, c.distribution)
         groups.setdefault((*key, c.smoothed_by >= 0), []).append(i)
-    values: dict[int, Tensor] = {}
+    parts: list[Tensor] = []
+    order: list[int] = []
     # Smoothed coefficients come last, after their scales.
     for (name, kind, smoothed), members in sorted(groups.items(), key=lambda item: item[0][2]):
         chosen = [priors.coordinates[i] for i in members]
@@ -139,7 +140,11 @@ def _coordinates(design: Design, priors: Priors, start: Floats) -> Tensor:
         shape = {"dims": variable.dim} if variable and is_itself else {"shape": len(members)}
         is_scalar = shape == {"dims": None}
         if kind == "Normal":
-            scale = pt.stack([values[c.smoothed_by] for c in chosen]) if smoothed else b
+            scale = (
+                pt.concatenate(parts)[[order.index(c.smoothed_by) for c in chosen]]
+                if smoothed
+                else b
+            )
             drawn = a + scale * pm.Normal(f"{name}_{'bends' if smoothed else 'z'}", shape=len(a))
         elif kind == "Beta":
             drawn = lower + (upper - lower) * pm.Beta(f"{name}_share", a, b)
@@ -153,8 +158,9 @@ def _coordinates(design: Design, priors: Priors, start: Floats) -> Tensor:
                 drawn = getattr(pm, kind)(
                     label, **{k: v[0] if is_scalar else v for k, v in arguments.items()}, **shape
                 )
-        values |= {i: pt.atleast_1d(drawn)[j] for j, i in enumerate(members)}
-    return pt.stack([values[i] for i in range(len(values))])
+        parts.append(pt.atleast_1d(drawn))
+        order += members
+    return pt.concatenate(parts)[np.argsort(order)]
 
 
 def _replacement(

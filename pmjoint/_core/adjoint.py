@@ -89,6 +89,10 @@ def differentiate(
                 expected[j, 3 + a] -= u[j, 2] * total
             third = u[j, 2]
             if groups[g, KIND] != EXPOSURE:
+                # Newton's last step came after its last look at the rows.
+                _, u[j, 1], u[j, 2], _, _ = density(
+                    rows, j, groups[g, ADDRESS], u[j, 0], rows[j, FIRST], rows[j, SECOND]
+                )
                 step = 1e-6 * sqrt(size)
                 moved = density(
                     rows, j, groups[g, ADDRESS], u[j, 0] + step, rows[j, FIRST], rows[j, SECOND]

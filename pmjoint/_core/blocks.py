@@ -97,7 +97,7 @@ class Blocks:
             ends = np.cumsum([len(terms), *map(len, split)])
             span = min(used, default=0), max(used, default=-1) + 1
             pooled = rows.kind == EXPOSURE and all(term[0] < LOADING for term in split[1])
-            described.append((rows.kind, t, 0, *span, *ends, rows.address, pooled))
+            described.append((rows.kind, t, 0, *span, *ends, *rows.addresses, pooled))
             terms += split[0] + split[1]
         self._terms = np.array(terms, np.intp).reshape(-1, 4)
         self._groups = np.array(described, np.intp).reshape(-1, POOLED + 1)
@@ -144,7 +144,9 @@ class Blocks:
     ) -> tuple[Floats, Floats, Floats]:
         """Return the log integrals, the gradient, and `extra` more results for each unit."""
         _announce_compilation()
-        size = memory_size(self._most_rows, self.q, len(self._groups), len(self._terms), len(nodes.log_weights))
+        size = memory_size(
+            self._most_rows, self.q, len(self._groups), len(self._terms), len(nodes.log_weights)
+        )
         if len(getattr(_thread, "memory", ())) < size:
             _thread.memory = aligned(size)
         values = np.empty((self.count, WIDTH))

@@ -1,12 +1,12 @@
 """The part of the log integrand that is exactly quadratic: constant + h'b - b'Pb / 2.
 
-The prior of b, normal markers and observed events all fold into it.
+The prior of b, normal markers, observed events and families' normalisers all fold into it.
 """
 
 import math
 
 from .._typing import Floats, Ints
-from .lanes import Lanes, Table, exp, lane_sum, log, part, routine, sqrt
+from .lanes import Lanes, Table, call_density, exp, lane_sum, log, part, routine, sqrt
 from .layout import (
     EVENT,
     EXTRA,
@@ -16,6 +16,7 @@ from .layout import (
     LOADING,
     LOW,
     NORMAL,
+    NORMALISER,
     OFFSET,
     SECOND,
     SERIAL,
@@ -96,6 +97,12 @@ def _decorrelate_gradient(rows: Table, bar: Table, top: int, end: int, low: int,
 
 
 @routine
+def _normaliser(rows: Table, j: int, address: int) -> tuple[Lanes, ...]:
+    given = rows[j, VALUE], rows[j, EXTRA], rows[j, FIRST], rows[j, SECOND]
+    return call_density(address, rows[j, OFFSET], *given)
+
+
+@routine
 def collapse(work: Work, q: int, first: Ints, groups: Ints) -> Lanes:
     """Add the normal and event rows to P and h, and return their constant."""
     rows, precision, shift = work.rows, work.precision, work.shift
@@ -103,6 +110,8 @@ def collapse(work: Work, q: int, first: Ints, groups: Ints) -> Lanes:
     for g in range(len(groups)):
         kind, low, high = groups[g, KIND], groups[g, LOW], groups[g, HIGH]
         if kind < EVENT:
+            for j in range(first[g], first[g + 1] if groups[g, NORMALISER] else 0):
+                constant += rows[j, WEIGHT] * _normaliser(rows, j, groups[g, NORMALISER])[0]
             continue
         if kind == SERIAL:
             _decorrelate(rows, first[g], first[g + 1], low, high)
@@ -139,6 +148,10 @@ def collapse_gradient(
                 bar[j, OFFSET] = weight
                 for a in range(low, high):
                     bar[j, LOADING + a] = weight * shift_bar[a]
+            elif groups[g, NORMALISER]:
+                _, _, _, by_first, by_second = _normaliser(rows, j, groups[g, NORMALISER])
+                bar[j, FIRST] += weight * by_first
+                bar[j, SECOND] += weight * by_second
             elif kind >= NORMAL:
                 root = 1.0 / rows[j, FIRST]
                 tau = weight * root * root

@@ -64,7 +64,7 @@ def integrate(
     Parameters
     ----------
     params : (parameters,)
-    groups : (groups, 10)
+    groups : (groups, 11)
         See `layout`.
     terms : (terms, 4)
         Slot, column, and two indices into [params, 1, log params]. Their product is the
@@ -152,7 +152,17 @@ def integrate(
             )
             collapse_gradient(work, first, groups, shift_bar, precision_bar)
             contract(
-                work.rows_bar, q, first, groups, terms, coefficients_bar, cells, extent, pooled, work.rows, weight
+                work.rows_bar,
+                q,
+                first,
+                groups,
+                terms,
+                coefficients_bar,
+                cells,
+                extent,
+                pooled,
+                work.rows,
+                weight,
             )
             total_weight += weight
             for i in range(q * q):

@@ -200,6 +200,12 @@ def where(builder: Any, condition: Any, yes: Any, no: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", condition, _constant(0.0)), yes, no)
 
 
+@_primitive((LANES,), types.boolean)
+def any_lane(builder: Any, condition: Any) -> Any:
+    mask = builder.bitcast(builder.fcmp_ordered(">", condition, _constant(0.0)), ir.IntType(WIDTH))
+    return builder.icmp_unsigned("!=", mask, mask.type(0))
+
+
 @_primitive((LANES,), types.float64)
 def lane_sum(builder: Any, x: Any) -> Any:
     total = _call(builder, f"llvm.vector.reduce.fadd.v{WIDTH}f64", _DOUBLE(0.0), x)
@@ -227,9 +233,9 @@ def _polynomial(builder: Any, x: Any, coefficients: list[float]) -> Any:
     return total
 
 
-# 2^f on [-1/2, 1/2] to 2e-14. The odd count of points puts one at 0, so that exp(0) is 1.
+# 2^f on [-1/2, 1/2] to 1e-12. The odd count of points puts one at 0, so that exp(0) is 1.
 _POWER_OF_TWO = np.polynomial.polynomial.polyfit(
-    _f := np.polynomial.chebyshev.chebpts1(11) / 2, 2**_f, 10
+    _f := np.polynomial.chebyshev.chebpts1(9) / 2, 2**_f, 8
 ).tolist()
 _ROUNDER = 1.5 * 2**52 + 1023  # adding this leaves a biased, rounded exponent in the low bits
 

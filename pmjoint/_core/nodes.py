@@ -68,7 +68,7 @@ def sum_nodes(
         count = first[last]
     fill(expected, count * (3 + q), 0.0)
     fill(moments, (q + 1) * q, 0.0)
-    largest, total = lanes(-1e300), lanes(0.0)
+    largest, total, next_axis = lanes(-1e300), lanes(0.0), min(r - 1, 1)
     for k in range(len(log_weights)):
         z = part(points, k * r, 1)
         value = lanes(log_weights[k])
@@ -80,15 +80,16 @@ def sum_nodes(
             value += 0.5 * z[a] * (slope + work.linear[a] + (z[a] if adaptive else 0.0))
             if task & POINTS_GRADIENT:
                 slopes[k, a] = slope
+        # The first two axes are written out, since most rules have no more.
+        z0, z1 = z[0], z[next_axis] * next_axis
         for j in range(count):
-            u = work.u[j, 0]
-            for a in range(r):
+            u = work.u[j, 0] + s[j, 0] * z0 + s[j, next_axis] * z1
+            for a in range(2, r):
                 u += s[j, a] * z[a]
+            if j < exposures:
+                u = -rows[j, WEIGHT] * exp(u)
+                value += u
             at_node[j, 0] = u
-        for j in range(exposures):
-            term = -rows[j, WEIGHT] * exp(at_node[j, 0])
-            at_node[j, 0] = term
-            value += term
         for g in range(last):
             for j in range(max(first[g], exposures), first[g + 1]):
                 term, at_node[j, 0], _, at_node[j, 1], at_node[j, 2] = density(
@@ -104,7 +105,11 @@ def sum_nodes(
         if not task & GRADIENT:
             continue
         for j in range(count):
-            expected[j, 0] = keep * expected[j, 0] + share * at_node[j, 0]
+            weighted = share * at_node[j, 0]
+            expected[j, 0] = keep * expected[j, 0] + weighted
+            expected[j, 3] = keep * expected[j, 3] + weighted * z0
+            if r > 1:
+                expected[j, 4] = keep * expected[j, 4] + weighted * z1
         for j in range(exposures, count):
             for c in range(1, 3):
                 expected[j, c] = keep * expected[j, c] + share * at_node[j, c]
@@ -113,7 +118,7 @@ def sum_nodes(
             moments[q, a] = keep * moments[q, a] + weighted
             for c in range(r):
                 moments[a, c] = keep * moments[a, c] + weighted * z[c]
-            for j in range(count):
+            for j in range(count if a > 1 else 0):
                 expected[j, 3 + a] = keep * expected[j, 3 + a] + weighted * at_node[j, 0]
             if task & POINTS_GRADIENT:
                 for j in range(count):

@@ -1,9 +1,10 @@
 """Where the nodes go: the integrand's mode, its curvature, and the directions that need nodes."""
 
 from .._typing import Ints
-from .lanes import Lanes, Table, call_density, exp, lane_sum, lanes, part, routine, sqrt, where
+from .lanes import Lanes, Table, any_lane, call_density, exp, lanes, log, part, routine, sqrt, where
 from .layout import (
     ADDRESS,
+    EVENT,
     EXPOSURE,
     EXTRA,
     FIRST,
@@ -21,6 +22,7 @@ from .layout import (
 from .matrices import cholesky, inverse_root, solve
 
 MAX_NEWTON_STEPS = 200
+_STEEP = 1e4  # expected events at one time node, which no plausible b comes near
 
 
 @routine
@@ -66,6 +68,11 @@ def _expand_at_mode(
             if kind == EXPOSURE:
                 curve = rows[j, WEIGHT] * exp(u)
                 term = slope = -curve
+                if any_lane(curve > _STEEP):
+                    # Go on as a parabola, lest Newton crawl down the exponential or lose P in it.
+                    past = where(curve > _STEEP, u + log(rows[j, WEIGHT] / _STEEP + 1e-300), 0.0)
+                    curve = min(curve, _STEEP)
+                    term, slope = -curve * (1.0 + past + 0.5 * past * past), -curve * (1.0 + past)
             else:
                 term, slope, curve, _, _ = density(
                     rows, j, groups[g, ADDRESS], u, rows[j, FIRST], rows[j, SECOND]
@@ -93,6 +100,11 @@ def find_mode(work: Work, q: int, first: Ints, groups: Ints, tolerance: float) -
         b[a], step[a] = work.shift[a], 0.0
         for c in range(a + 1):
             hessian[a, c] = work.precision[a, c]
+    # An event pulls b far out until its exposure pulls back, so the start leaves out both.
+    for g in range(len(groups)):
+        for j in range(first[g], first[g + 1] if groups[g, KIND] == EVENT else 0):
+            for a in range(q):
+                b[a] -= work.rows[j, WEIGHT] * work.rows[j, LOADING + a]
     cholesky(hessian, q)
     solve(hessian, b, q)
     best, moving = lanes(-1e300), lanes(1.0)
@@ -101,7 +113,7 @@ def find_mode(work: Work, q: int, first: Ints, groups: Ints, tolerance: float) -
         cholesky(hessian, q)
         moving = solve(hessian, newton, q) > tolerance
         worse = value < best - 1e-10 * (1.0 + abs(best))
-        if remaining == 0 or lane_sum(moving + worse) == 0:
+        if remaining == 0 or not any_lane(moving + worse):
             break
         best = where(worse, best, value)
         for a in range(q):

@@ -16,11 +16,13 @@ def logistic(u: Lanes) -> tuple[Lanes, Lanes]:
 @routine
 def log_gamma(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     """Return log Gamma(x) and its first two derivatives, by Stirling's series at x + 8."""
-    product, first, second = 1.0, 0.0, 0.0
-    for i in range(8):
+    product, first, second = x, 1.0, 0.0  # x (x + 1) ... (x + 7), and its derivatives
+    for i in range(1, 8):
+        second = second * (x + i) + 2.0 * first
+        first = first * (x + i) + product
         product *= x + i
-        first += 1.0 / (x + i)
-        second += 1.0 / ((x + i) * (x + i))
+    first /= product
+    second = first * first - second / product
     z = x + 8.0
     r, log_z = 1.0 / z, log(z)
     s = r * r

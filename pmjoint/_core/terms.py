@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -32,10 +32,10 @@ class Rows:
     kind: int
     unit: Ints
     terms: tuple[Term, ...]
-    address: int = 0  # of a family's compiled density
+    addresses: tuple[int, int] = (0, 0)  # of a family's compiled density and normaliser
 
-    def plus(self, *terms: Term, **changes: int) -> Self:
-        return replace(self, terms=(*self.terms, *terms), **changes)  # type: ignore[arg-type]
+    def plus(self, *terms: Term, **changes: Any) -> Self:
+        return replace(self, terms=(*self.terms, *terms), **changes)
 
     def take(self, index: Ints | slice, unit: Ints) -> Self:
         terms = tuple(term._replace(column=term.column[index]) for term in self.terms)

@@ -49,7 +49,9 @@ class Setting:
     def first(cls, records: Records, given: Integration | None) -> Self:
         """Start at the foot of the ladders. A large study starts with a pilot sample."""
         check_integration(given)
-        return cls(Likelihoods(records.pilot()), given, isinstance(records.design.effects, NormalEffects))
+        return cls(
+            Likelihoods(records.pilot()), given, isinstance(records.design.effects, NormalEffects)
+        )
 
     def on(self, records: Records) -> Self:
         same = records is self.likelihoods.records
@@ -86,8 +88,12 @@ class Setting:
             return self, self.climb(_FINER, 0)
         size = self.given._size(self.likelihood.effects.q, self.likelihood.rank)
         rungs = ladder(self.likelihood.rank)[4:7]
-        larger = [r for r in rungs if r._size(self.likelihood.effects.q, self.likelihood.rank) > size]
-        return self, replace(self, given=replace([*larger, rungs[-1]][0], time_nodes=self.time_nodes))
+        larger = [
+            r for r in rungs if r._size(self.likelihood.effects.q, self.likelihood.rank) > size
+        ]
+        return self, replace(
+            self, given=replace([*larger, rungs[-1]][0], time_nodes=self.time_nodes)
+        )
 
     def time_check(self) -> tuple[Self, Self]:
         """Return a pair that differs only over time, with a rule over b that is cheap and steady."""

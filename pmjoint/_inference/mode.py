@@ -81,7 +81,12 @@ def find_mode(
     drift, is_peak = np.inf, False  # sds from where the curvature was last measured
     for attempt in range(_ROUNDS):
         is_rough = attempt == 0 and start is None
-        options = {"maxiter": 40, "gtol": 0.3 if is_rough else tolerance / 10, "ftol": 0, "maxcor": 40}
+        options = {
+            "maxiter": 40,
+            "gtol": 0.3 if is_rough else tolerance / 10,
+            "ftol": 0,
+            "maxcor": 40,
+        }
         found = minimize(objective, origin, jac=True, method="L-BFGS-B", options=options)
         x[free] += root @ found.x
         slope, drift = objective(origin)[1], drift + np.linalg.norm(found.x)

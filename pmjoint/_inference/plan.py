@@ -19,7 +19,7 @@ from .priors import Priors
 from .space import Space
 
 MAX_SAMPLED = 25_000  # subjects times effects, past which "auto" stays marginal
-_MANY_NODES = 200  # past which sampling the effects is the faster
+_MANY_NODES = 60  # past which sampling the effects is the faster
 _TOLERANCE = 0.5  # sds from the mode; warm-up does the rest
 
 
@@ -29,6 +29,7 @@ class Plan:
     setting: Setting
     whitening: Whitening
     is_sampled: bool
+    may_sample: bool  # the choice of formulation is ours
 
     @classmethod
     def make(
@@ -65,9 +66,20 @@ class Plan:
         is_pilot, setting = setting.likelihoods.records is not records, setting.on(records)
         if is_pilot or moved > 2 * _TOLERANCE:
             whitening = Whitening(search(setting, space, _TOLERANCE, cores, mode), space)
-        if may_sample and setting.integration._size(effects.q, effects.q) > _MANY_NODES:
-            is_sampled, setting = True, replace(setting, needs_nodes=setting.likelihood.has_entry)
-        return cls(space, setting, whitening, is_sampled)
+        return cls(space, setting, whitening, is_sampled, may_sample).refined(setting)
+
+    def refined(self, setting: Setting) -> Self:
+        """Move to this setting, or if it has too many nodes, to the sampled formulation."""
+        q, likelihood = setting.likelihood.effects.q, setting.likelihood
+        # In one or two directions, many nodes mean a skewed integrand, which samples badly.
+        is_dear = (
+            likelihood.rank > 2 and setting.integration._size(q, likelihood.rank) > _MANY_NODES
+        )
+        if self.may_sample and is_dear:
+            return replace(
+                self, setting=replace(setting, needs_nodes=likelihood.has_entry), is_sampled=True
+            )
+        return replace(self, setting=setting)
 
     @cached_property
     def size(self) -> int:

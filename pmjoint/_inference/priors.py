@@ -1,5 +1,6 @@
 """Puts users' priors in place of the defaults."""
 
+import inspect
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -45,10 +46,13 @@ class Replacement(NamedTuple):
         return classes[self.prior.distribution]
 
     def variable(self) -> Tensor:
+        make = self.distribution().dist
+        # PyMC passes over an argument that it does not know.
+        known = [name for name in inspect.signature(make).parameters if "args" not in name]
         try:
-            return self.distribution().dist(**self.prior.arguments, shape=len(self.positions))
-        except SpecificationError:
-            raise
+            for name in self.prior.arguments.keys() - known:
+                raise ValueError(f"it has no argument {name!r}. {suggest(name, known)}")
+            return make(**self.prior.arguments, shape=len(self.positions))
         except (TypeError, ValueError, NotImplementedError) as error:
             raise SpecificationError(f"The prior for {self.key!r} is not valid: {error}") from None
 

@@ -14,7 +14,7 @@ from .diagnostics import Diagnostics
 from .plan import Plan
 
 MAX_VALUES = 250_000_000  # chains times draws times dimensions
-_DRAWS, _BRISK_DRAWS, _MOST_DRAWS = 1000, 1200, 8000
+_DRAWS, _MOST_DRAWS = 1000, 8000
 _LARGE_STUDY = 1000  # subjects
 _ACCEPTANCE = (0.8, 0.93, 0.99)
 
@@ -88,7 +88,6 @@ def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterato
     """Yield ever better runs, until one passes the checks or nothing more can be done."""
     accepts = [options.target_accept] if options.target_accept else list(_ACCEPTANCE)
     records, cores = plan.setting.likelihoods.records, options.threads
-    most = min(_MOST_DRAWS, MAX_VALUES // (options.chain_count * plan.size))
     is_free = not (options.draws or options.target_accept or plan.is_sampled)
     # A large study's posterior is so near normal that three steps a draw reach the aim soonest.
     is_brisk = is_free and len(records.cohort) >= _LARGE_STUDY
@@ -97,10 +96,18 @@ def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterato
         # With fewer chains than cores, each gradient is spread over them instead.
         density = plan.density(cores if options.chain_count < cores else 1)
         tune = options.tune or (250 if plan.is_sampled else 80 if is_brisk else 150)
-        pace = (0.7, 2) if is_brisk and before is None else (accepts[0], nuts.MAX_DEPTH)
+        pace = (0.6, 2) if is_brisk and before is None else (accepts[0], nuts.MAX_DEPTH)
         seed = int(rng.integers(2**63))
         chains = nuts.run(
-            density, plan.size, options.chain_count, count, tune, cores, *pace, seed, options.progressbar
+            density,
+            plan.size,
+            options.chain_count,
+            count,
+            tune,
+            cores,
+            *pace,
+            seed,
+            options.progressbar,
         )
         chains = chains if before is None else before.chains.then(chains)
         if not chains.z.size:
@@ -109,23 +116,29 @@ def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterato
         diagnostics = Diagnostics.of(params, records.design.layout.rows, chains.divergences)
         return Run(plan, chains, params, diagnostics, accepts[0])
 
+    run = None
     while True:
-        yield (run := draw(options.draws or (_BRISK_DRAWS if is_brisk else _DRAWS)))
-        while not (run.chains.divergences and len(accepts) > 1) and not options.draws:
-            done, shortfall = run.params.shape[1], run.diagnostics.shortfall
-            more = min(int(done * np.clip(1.2 * shortfall - 1, 0.3, 2)), most - done)
-            if shortfall <= 1 or more < 100:
-                break
-            yield (run := draw(more, run))
-        if run.chains.divergences and len(accepts) > 1:
-            accepts, is_brisk = accepts[1:], False
-            continue
+        if run is None:
+            yield (run := draw(options.draws or _DRAWS))
         shift = accuracy.measure(plan.setting, np.vstack(run.params), cores)
         yield replace(run, shift=shift.both)
-        finer = plan.setting.climb(*(part > accuracy.TOLERANCE / 2 for part in shift[:2]))
-        if shift.both <= accuracy.TOLERANCE or finer == plan.setting:
+        rungs = [int(min(2 * part, shift.both) / accuracy.TOLERANCE) for part in shift[:2]]
+        finer, diverged = (
+            plan.setting.climb(*(min(n, 2) for n in rungs)),
+            run.chains.divergences and len(accepts) > 1,
+        )
+        if finer != plan.setting or diverged:
+            plan, run = plan.refined(finer), None
+            if diverged:
+                accepts, is_brisk = accepts[1:], False
+            is_brisk &= not plan.is_sampled
+            continue
+        done, shortfall = run.params.shape[1], run.diagnostics.shortfall
+        most = min(_MOST_DRAWS, MAX_VALUES // (options.chain_count * plan.size))
+        more = min(int(done * np.clip(1.2 * shortfall - 1, 0.3, 2)), most - done)
+        if options.draws or shortfall <= 1 or more < 100 or run.chains.divergences:
             return
-        plan = replace(plan, setting=finer)
+        yield (run := draw(more, run))
 
 
 def _effects(run: Run, rng: np.random.Generator, cores: int) -> Floats | None:

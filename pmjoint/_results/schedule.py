@@ -63,15 +63,17 @@ def plan(
     col.refuse(
         ~(end > entry) | np.isinf(end), ids, "The censoring time is not finite and after entry"
     )
+    frame = source.visits.frame
     if visits is None:
         owner, time, rows = _usual_visits(source, outcomes.end, model, end, rng)
     else:
         times = read_times(visits)
         check_count("Subjects times visits", len(ids) * len(times), 1, MAX_VISITS)
         owner, time = np.repeat(np.arange(len(ids)), len(times)), np.tile(times, len(ids))
-        has_visits = np.diff(source.visits.bounds)[model[owner]] > 0
-        rows = np.where(has_visits, source.visits.rows_at(model[owner], time, False), -1)
-    frame = source.visits.frame.reindex(rows).reset_index(drop=True)
+        rows = source.visits.rows_at(model[owner], time, False)
+        # On a new schedule every marker is measured, so trials and offsets are carried into gaps.
+        frame, rows = frame.ffill().bfill(), np.minimum(rows, len(frame) - 1)
+    frame = frame.reindex(rows).reset_index(drop=True)
     measured = {
         name: frame[marker.response.columns].notna().all(axis=1) | (visits is not None)
         for name, marker in design.markers.items()

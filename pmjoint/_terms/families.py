@@ -27,7 +27,11 @@ class Family:
 
     @staticmethod
     def density(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
-        """Return the log density g, dg/du, -d2g/du2, dg/da and dg/db. This is compiled."""
+        """Return the log density g, dg/du, -d2g/du2, dg/da and dg/db. This is compiled.
+
+        Terms without u may go in a `normaliser` of the same form, which runs once for each value
+        and not at every node.
+        """
         raise NotImplementedError
 
     def allows(self, y: Floats, n: Floats) -> Bools:
@@ -67,13 +71,14 @@ class Family:
 
 
 @cache
-def address(family: type[Family]) -> int:
-    """Compile a family's density, or load it from disk, and return where it is."""
-    _compiled.append(numba.cfunc(DENSITY, cache=True, error_model="numpy")(family.density))
-    return int(_compiled[-1].address)
+def _compiled(function: Any) -> Any:
+    """Compile a function, or load it from disk. The cache keeps its code alive."""
+    return numba.cfunc(DENSITY, cache=True, error_model="numpy")(function)
 
 
-_compiled: list[Any] = []  # keeps the code at those addresses alive
+def addresses(family: Family) -> tuple[int, int]:
+    normaliser = getattr(family, "normaliser", None)
+    return _compiled(family.density).address, _compiled(normaliser).address if normaliser else 0
 
 
 class Normal(Family):
@@ -111,13 +116,15 @@ class StudentT(Family):
     @staticmethod
     def density(u: Lanes, y: Lanes, n: Lanes, sigma: Lanes, nu: Lanes) -> Density:
         r, scale = y - u, nu * sigma * sigma
-        top, top_slope, _ = log_gamma(0.5 * (nu + 1.0))
-        bottom, bottom_slope, _ = log_gamma(0.5 * nu)
         tail, weight = log(1.0 + r * r / scale), (nu + 1.0) / (scale + r * r)
-        value = top - bottom - 0.5 * (log(np.pi * scale) + (nu + 1.0) * tail)
-        excess = weight * r * r - 1.0
-        by_nu = 0.5 * (top_slope - bottom_slope - tail + excess / nu)
-        return value, weight * r, weight * (scale - r * r) / (scale + r * r), excess / sigma, by_nu
+        curve, pull = weight * (scale - r * r) / (scale + r * r), weight * r * r
+        return -0.5 * (nu + 1.0) * tail, weight * r, curve, pull / sigma, 0.5 * (pull / nu - tail)
+
+    @staticmethod
+    def normaliser(u: Lanes, y: Lanes, n: Lanes, sigma: Lanes, nu: Lanes) -> Density:
+        top, bottom = log_gamma(0.5 * (nu + 1.0)), log_gamma(0.5 * nu)
+        value = top[0] - bottom[0] - 0.5 * log(np.pi * nu * sigma * sigma)
+        return value, u, u, -1.0 / sigma, 0.5 * (top[1] - bottom[1] - 1.0 / nu)
 
     def parameters(self, spread: float) -> dict[str, Coordinate]:
         return {"sigma": half_normal(spread), "nu": log_normal(8.0, 1.0)}
@@ -142,7 +149,7 @@ class Bernoulli(Family):
     @staticmethod
     def density(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
         p, softplus = logistic(u)
-        return y * u - softplus, y - p, p * (1.0 - p), 0.0 * u, 0.0 * u
+        return y * u - n * softplus, y - n * p, n * p * (1.0 - p), 0.0 * u, 0.0 * u
 
     def allows(self, y: Floats, n: Floats) -> Bools:
         return (y % 1 == 0) & (n % 1 == 0) & (y >= 0) & (y <= n) & (n > 0)
@@ -171,10 +178,9 @@ class Binomial(Bernoulli):
     needs = "whole numbers from 0 to the number of trials"
 
     @staticmethod
-    def density(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
-        p, softplus = logistic(u)
+    def normaliser(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
         ways = log_gamma(n + 1.0)[0] - log_gamma(y + 1.0)[0] - log_gamma(n - y + 1.0)[0]
-        return ways + y * u - n * softplus, y - n * p, n * p * (1.0 - p), 0.0 * u, 0.0 * u
+        return ways, u, u, 0.0 * u, 0.0 * u
 
 
 class Poisson(Family):
@@ -184,7 +190,11 @@ class Poisson(Family):
     @staticmethod
     def density(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
         mean = exp(u)
-        return y * u - mean - log_gamma(y + 1.0)[0], y - mean, mean, 0.0 * u, 0.0 * u
+        return y * u - mean, y - mean, mean, 0.0 * u, 0.0 * u
+
+    @staticmethod
+    def normaliser(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
+        return -log_gamma(y + 1.0)[0], u, u, 0.0 * u, 0.0 * u
 
     def allows(self, y: Floats, n: Floats) -> Bools:
         return (y % 1 == 0) & (y >= 0)
@@ -214,12 +224,13 @@ class NegativeBinomial(Poisson):
     def density(u: Lanes, y: Lanes, n: Lanes, shape: Lanes, b: Lanes) -> Density:
         odds, total = u - log(shape), y + shape
         p, softplus = logistic(odds)
-        top, top_slope, _ = log_gamma(total)
-        bottom, bottom_slope, _ = log_gamma(shape)
-        value = top - bottom - log_gamma(y + 1.0)[0] + y * odds - total * softplus
-        slope = y - total * p
-        by_shape = top_slope - bottom_slope - softplus - slope / shape
-        return value, slope, total * p * (1.0 - p), by_shape, 0.0 * u
+        value, slope = y * odds - total * softplus, y - total * p
+        return value, slope, total * p * (1.0 - p), -softplus - slope / shape, 0.0 * u
+
+    @staticmethod
+    def normaliser(u: Lanes, y: Lanes, n: Lanes, shape: Lanes, b: Lanes) -> Density:
+        top, bottom = log_gamma(y + shape), log_gamma(shape)
+        return top[0] - bottom[0] - log_gamma(y + 1.0)[0], u, u, top[1] - bottom[1], 0.0 * u
 
     def parameters(self, spread: float) -> dict[str, Coordinate]:
         return {"shape": log_normal(5.0, 2.0)}
@@ -243,11 +254,13 @@ class Gamma(Family):
 
     @staticmethod
     def density(u: Lanes, y: Lanes, n: Lanes, shape: Lanes, b: Lanes) -> Density:
-        ratio, log_y = y * exp(-u), log(y)
-        normaliser, slope, _ = log_gamma(shape)
-        core = log(shape) + log_y - u - ratio
-        value = shape * core - normaliser - log_y
-        return value, shape * (ratio - 1.0), shape * ratio, core + 1.0 - slope, 0.0 * u
+        ratio = y * exp(-u)
+        return -shape * (u + ratio), shape * (ratio - 1.0), shape * ratio, -u - ratio, 0.0 * u
+
+    @staticmethod
+    def normaliser(u: Lanes, y: Lanes, n: Lanes, shape: Lanes, b: Lanes) -> Density:
+        gamma, core = log_gamma(shape), log(shape * y)
+        return shape * core - gamma[0] - log(y), u, u, core + 1.0 - gamma[1], 0.0 * u
 
     def allows(self, y: Floats, n: Floats) -> Bools:
         return y > 0
@@ -281,13 +294,18 @@ class Beta(Family):
     @staticmethod
     def density(u: Lanes, y: Lanes, n: Lanes, precision: Lanes, b: Lanes) -> Density:
         p, q = 1.0 / (1.0 + exp(-u)), 1.0 / (1.0 + exp(u))
-        whole, one, two = log_gamma(precision), log_gamma(p * precision), log_gamma(q * precision)
+        one, two = log_gamma(p * precision), log_gamma(q * precision)
         log_y, log_rest, change = log(y), log(1.0 - y), precision * p * q
         value = (p * precision - 1.0) * log_y + (q * precision - 1.0) * log_rest
         slope = change * (log_y - log_rest - one[1] + two[1])
         curve = change * change * (one[2] + two[2]) - slope * (q - p)
-        by_precision = whole[1] + p * (log_y - one[1]) + q * (log_rest - two[1])
-        return value + whole[0] - one[0] - two[0], slope, curve, by_precision, 0.0 * u
+        by_precision = p * (log_y - one[1]) + q * (log_rest - two[1])
+        return value - one[0] - two[0], slope, curve, by_precision, 0.0 * u
+
+    @staticmethod
+    def normaliser(u: Lanes, y: Lanes, n: Lanes, precision: Lanes, b: Lanes) -> Density:
+        value, slope, _ = log_gamma(precision)
+        return value, u, u, slope, 0.0 * u
 
     def allows(self, y: Floats, n: Floats) -> Bools:
         return (y > 0) & (y < 1)

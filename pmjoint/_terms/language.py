@@ -6,6 +6,7 @@ is checked here first, against a short list of syntax and functions.
 
 import ast
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -87,6 +88,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "C": _factor,
 }
 _QUOTED = re.compile(r"""'[^'"`\\\n\r]*'|`([^'"`\\\n\r]*)`""")  # harmless text, or a name
+_NAME = re.compile(
+    r"""'[^']*'|"[^"]*"|`(?P<quoted>[^`]*)`|(?<![\w.])(?P<dotted>[^\W\d]\w*(\.\w+)+)(?![\w.(])"""
+)
 _KEYWORDS = {"df", "knots", "degree", "reference", "lag"}
 _SYNTAX = (
     *(ast.Name, ast.Load, ast.Constant, ast.Call, ast.keyword, ast.List, ast.Tuple),
@@ -107,11 +111,19 @@ def parse(text: str) -> Any:
             f"{text!r}, write Marker({rest!r}, random={bar[1].strip()!r})."
         )
     try:
-        _count_terms(DefaultFormulaParser().get_ast(text))
-        return formulaic.Formula(text)
+        quoted = _NAME.sub(_quote, text)
+        _count_terms(DefaultFormulaParser().get_ast(quoted))
+        return formulaic.Formula(quoted)
     except (FormulaicError, SyntaxError, RecursionError, ValueError) as error:
         reason = str(error).splitlines()[0]
         raise SpecificationError(f"Cannot read the formula {text!r}: {reason}") from None
+
+
+def _quote(match: re.Match[str]) -> str:
+    """Quote a name with dots, as R has them, so that it is a column and never an attribute."""
+    name = match["quoted"] or match["dotted"]
+    # Python rewrites letters such as the micro sign, and formulaic then loses the name.
+    return f"`{unicodedata.normalize('NFKC', name)}`" if name else match[0]
 
 
 def _count_terms(node: Any) -> float:

@@ -15,7 +15,7 @@ from .._data.cohort import Cohort
 from .._errors import DataError, SpecificationError, few
 from .._spec import Marker
 from .._typing import Floats, Ints
-from .families import FAMILIES, Family, Normal, Ordinal, address
+from .families import FAMILIES, Family, Normal, Ordinal, addresses
 from .formula import Formula
 from .language import parse
 from .parameters import WIDE, Coordinate, Layout, decorrelate, log_normal
@@ -300,7 +300,7 @@ class MarkerModel(Measurement):
         if len(other):
             given = {slots.OFFSET: values.offset, slots.VALUE: values.y, slots.EXTRA: values.n}
             rows = rows.plus(
-                *(data(*item) for item in given.items()), address=address(type(self.family))
+                *(data(*item) for item in given.items()), addresses=addresses(self.family)
             )
             groups.append(rows.take(other, values.subject[other]))
         return groups

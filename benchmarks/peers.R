@@ -1,0 +1,70 @@
+# Times an installed JMbayes2 or FastJM on a model of models.py, and prints one line of JSON.
+# Usage: Rscript peers.R MODEL FOLDER
+model <- commandArgs(TRUE)[1]
+folder <- commandArgs(TRUE)[2]
+on_pbc <- startsWith(model, "pbc")
+path <- function(table) file.path(folder, paste0(if (on_pbc) "pbc" else model, "_", table, ".csv"))
+visits <- read.csv(path("visits"), stringsAsFactors = TRUE)
+subjects <- read.csv(path("subjects"), stringsAsFactors = TRUE)
+if (!on_pbc) visits <- merge(visits, subjects[c("id", "x")])
+visits <- visits[order(visits$id, visits[[if (on_pbc) "year" else "t"]]), ]
+clock <- function() proc.time()[["elapsed"]]
+report <- function(...) {
+  values <- c(...)
+  cat("\n{", paste0('"', names(values), '": ', values, collapse = ", "), "}\n")
+  quit()
+}
+
+if (startsWith(model, "shared")) {
+  suppressMessages(library(FastJM))
+  subjects$code <- (subjects$status == "a") + 2 * (subjects$status == "b")
+  jmcs(visits, subjects, long.formula = y ~ t + x, surv.formula = Surv(follow_up, code) ~ x + w,
+       random = ~ t | id, control = jmcs_control(opt = "optim"))
+  report(seconds = clock())
+}
+
+suppressMessages(library(JMbayes2))
+line <- function(formula, random) {
+  do.call(lme, list(formula, quote(visits), random, control = lmeControl(opt = "optim")))
+}
+if (on_pbc) {
+  subjects$age <- subjects$age - mean(subjects$age) # JMbayes2 mixes far worse without this
+  markers <- switch(model,
+    pbc_three = lapply(c(log(bili) ~ year, albumin ~ year, log(protime) ~ year), line, ~ year | id),
+    pbc_binary = list(line(log(bili) ~ year, ~ year | id), mixed_model(hepato ~ year, ~ 1 | id, visits, binomial())),
+    list(line(log(bili) ~ year, ~ year | id)))
+} else {
+  markers <- list(line(y ~ t + x, ~ t | id))
+}
+long <- crisk_setup(subjects, "status", if (on_pbc) "alive" else "censored", nameStrata = "cause")
+subjects$ended <- as.integer(subjects$status != "alive")
+events <- switch(model,
+  sim5000 = coxph(Surv(follow_up, status2) ~ (x + w):strata(cause), long),
+  pbc_competing = coxph(Surv(years, status2) ~ (age + drug):strata(cause), long),
+  coxph(Surv(years, ended) ~ age + drug, subjects))
+links <- switch(model, sim5000 = ~ value(y):cause, pbc_competing = ~ value(log(bili)):cause)
+# Shorter runs than these understate its effective sample size.
+total <- switch(model, pbc_value = 20000L, pbc_binary = 10000L, sim5000 = 3500L, 25000L)
+warm_up <- total %/% 7L
+fit <- jm(events, markers, if (on_pbc) "year" else "t", functional_forms = links, n_iter = total,
+          n_burnin = warm_up, n_chains = 2L, cores = 2L, parallel = "multicore")
+seconds <- clock()
+
+lowest <- Inf
+for (block in fit$mcmc[grepl("^betas", names(fit$mcmc)) | names(fit$mcmc) %in% c("sigmas", "gammas", "alphas", "D")]) {
+  draws <- simplify2array(lapply(block, as.matrix))
+  lowest <- min(lowest, apply(draws, 2, posterior::ess_bulk))
+}
+sampling <- fit$running_time[["elapsed"]] * (total - warm_up) / total
+
+predicting <- 0
+if (model == "pbc_competing") {
+  chosen <- head(subjects$id[subjects$years > 5], 100)
+  at_risk <- transform(long[long$id %in% chosen, ], years = 5, status2 = 0)
+  known <- visits[visits$id %in% chosen & visits$year <= 5, ]
+  began <- clock()
+  predict(fit, list(newdataL = known, newdataE = at_risk), process = "event", times = c(6, 8, 10),
+          n_samples = 200L, cores = 2L, parallel = "multicore")
+  predicting <- clock() - began
+}
+report(seconds = seconds, sampling = sampling, ess = lowest, predicting = predicting)

@@ -1,0 +1,153 @@
+"""Saved fits."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import arviz as az
+import pandas as pd
+import pytest
+import xarray as xr
+
+import pmjoint as pj
+
+from .studies import PBC, QUIET
+
+SAVED = Path(__file__).with_name("saved")
+VISITS, SUBJECTS = pj.datasets.pbc()
+QUESTION = {
+    "visits": VISITS[VISITS["id"] == 2],
+    "subjects": SUBJECTS[1:2],
+    "landmark": 4,
+    "times": [6, 9],
+}
+
+
+def test_a_new_process_gives_identical_results(marginal, tmp_path):
+    marginal.save(path := tmp_path / "fit.nc")
+    assert az.summary(az.from_netcdf(path), var_names="dead_coef").shape[0] == 3
+    calls = "[fit.summary(), fit.score(landmark=2, horizon=5), fit.residuals('martingale'), fit.baseline_hazard()]"
+    code = f"import sys, pmjoint; fit = pmjoint.load(sys.argv[1]); print(fit, fit.model, [t.to_csv() for t in {calls}])"
+    printed = subprocess.run(
+        [sys.executable, "-c", code, path], capture_output=True, text=True, check=True
+    ).stdout
+    assert (
+        printed.strip()
+        == f"{marginal} {marginal.model} {[t.to_csv() for t in eval(calls, {'fit': marginal})]}"
+    )
+    loaded = pj.load(path)
+    assert loaded.idata.identical(marginal.idata)
+    assert pj.compare_formulations(loaded, marginal).agree
+
+
+@pytest.mark.filterwarnings("ignore::pmjoint.ConvergenceWarning")
+def test_nothing_private_goes_in_unasked(tmp_path):
+    ids = {i: f"patient-{i:04}" for i in SUBJECTS["id"]}
+    table = VISITS.merge(SUBJECTS).assign(id=lambda t: t["id"].map(ids), name="Secret Name")
+    model = pj.JointModel(
+        pj.Study(table, **PBC),
+        {"y": "log(bili) ~ poly(year, 2)"},
+        {"dead": "age + value(y)", "transplanted": "C(sex)"},
+    )
+    fit = model.fit(draws=50, **QUIET)
+    fit.idata["observed_data"] = xr.Dataset({"who": ("n", ["patient-0001"])})
+    fit.save(tmp_path / "whole.nc")
+    fit.save(tmp_path / "shared.nc", subjects=False)
+    assert b"patient-" in (tmp_path / "whole.nc").read_bytes()
+    assert b"Secret" not in (tmp_path / "whole.nc").read_bytes()
+    assert b"patient-" not in (tmp_path / "shared.nc").read_bytes()
+    assert pj.load(tmp_path / "whole.nc").extend(10, **QUIET)._params.shape[1] == 60
+
+    shared = pj.load(tmp_path / "shared.nc")
+    assert 312 not in {size for node in shared.idata.subtree for size in node.sizes.values()}
+    pd.testing.assert_frame_equal(
+        shared.predict_risk(**QUESTION), fit.predict_risk(**QUESTION), check_exact=True
+    )
+    pd.testing.assert_frame_equal(
+        shared.score(model.study, landmark=1, horizon=4), fit.score(landmark=1, horizon=4)
+    )
+    with pytest.raises(pj.SpecificationError, match="without its subjects"):
+        shared.residuals()
+
+
+def test_a_failed_save_leaves_the_old_file(marginal, tmp_path, monkeypatch):
+    (path := tmp_path / "fit.nc").write_text("old")
+
+    def fail(self, target, **options):
+        Path(target).write_text("half")
+        raise OSError("disk full")
+
+    monkeypatch.setattr(xr.DataTree, "to_netcdf", fail)
+    with pytest.raises(OSError, match="disk full"):
+        marginal.save(path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("path", sorted(SAVED.glob("*.nc")), ids=lambda path: path.name)
+def test_fits_from_every_released_format_open(path):
+    # Never regenerate these files: add one for each new format.
+    fit, expected = pj.load(path), json.loads(path.with_suffix(".json").read_text())
+    assert fit.params.to_dict() == pytest.approx(expected["means"], rel=1e-12)
+    assert fit.predict_risk(**QUESTION)["mean"].tolist() == pytest.approx(
+        expected["risks"], abs=0.002
+    )
+    assert fit.model.log_likelihood(fit.params).sum() == pytest.approx(
+        expected["log_likelihood"], abs=0.05
+    )
+    assert fit.idata["posterior"]["re"].sizes["subject"] == len(fit.model.study)
+
+
+def tampered(tmp_path, change):
+    with xr.open_datatree(SAVED / "format-1.nc", engine="h5netcdf") as opened:
+        tree = opened.load()
+    fields = json.loads(tree.attrs["pmjoint_model"])
+    change(fields, tree)
+    tree.attrs["pmjoint_model"] = json.dumps(fields)
+    tree.to_netcdf(tmp_path / "theirs.nc", engine="h5netcdf")
+    return tmp_path / "theirs.nc"
+
+
+@pytest.mark.parametrize(
+    "where", ["formula", "random", "offset", "hazard", "strata", "prior", "argument"]
+)
+def test_loading_runs_no_code(where, tmp_path):
+    code = f"open('{tmp_path / 'ran'}', 'w')"
+
+    def change(fields, tree):
+        marker, hazard = fields["markers"]["bili"], fields["hazards"]["dead"]
+        target, update = {
+            "formula": (marker, {"formula": f"bili ~ I({code})"}),
+            "random": (marker, {"random": f"{{{code}}}"}),
+            "offset": (marker, {"family": "poisson", "offset": code}),
+            "hazard": (hazard, {"formula": f"value(bili):I({code})"}),
+            "strata": (hazard, {"strata": f"sex`) + I({code}) + C(`sex"}),
+            "prior": (
+                fields["priors"],
+                {"dead_coef": {"distribution": "compile", "arguments": {}}},
+            ),
+            "argument": (
+                fields["priors"],
+                {"dead_coef": {"distribution": "Normal", "arguments": {"mu": code}}},
+            ),
+        }[where]
+        target.update(update)
+
+    with pytest.raises(pj.SpecificationError):
+        pj.load(tampered(tmp_path, change))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_other_files_get_a_clear_error(tmp_path):
+    whole, path = (SAVED / "format-1.nc").read_bytes(), tmp_path / "fit.nc"
+    for content in (whole[: len(whole) // 2], b"", b"id,year\n1,0\n"):
+        path.write_bytes(content)
+        with pytest.raises(pj.DataError, match="cut off, or is not a netCDF file"):
+            pj.load(path)
+    xr.Dataset({"a": 1}).to_netcdf(path, engine="h5netcdf")
+    with pytest.raises(pj.DataError, match="did not write it"):
+        pj.load(path)
+    with pytest.raises(pj.DataError, match="Upgrade pmjoint"):
+        pj.load(tampered(tmp_path, lambda _, tree: tree.attrs.update(pmjoint_format=99)))
+    with pytest.raises(pj.DataError, match="damaged"):
+        pj.load(tampered(tmp_path, lambda fields, _: fields.pop("learned")))
