@@ -29,19 +29,15 @@ def two_stage(study: pj.Study) -> pd.Series:
     prior = np.linalg.inv(np.outer(sd, sd) * [[1, rho], [rho, 1]])
     subjects, lines = study.subjects, []
     for x, (_, rows) in zip(subjects["x"], study.visits.groupby("id"), strict=True):
-        z, mean = (
-            np.c_[np.ones(len(rows)), rows["t"]],
-            np.array([p.iloc[0] + p.iloc[2] * x, p.iloc[1]]),
-        )
+        z = np.c_[np.ones(len(rows)), rows["t"]]
+        mean = np.array([p.iloc[0] + p.iloc[2] * x, p.iloc[1]])
         lines.append(
             mean
             + np.linalg.solve(z.T @ z + prior * p["y_sigma"] ** 2, z.T @ (rows["y"] - z @ mean))
         )
-    (start, slope), end, (s, w) = (
-        np.array(lines).T,
-        subjects["follow_up"].to_numpy(),
-        special.roots_sh_legendre(20),
-    )
+    start, slope = np.array(lines).T
+    end = subjects["follow_up"].to_numpy()
+    s, w = special.roots_sh_legendre(20)
 
     def loss(theta, events):
         def log_hazard(t):

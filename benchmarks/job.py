@@ -11,6 +11,7 @@ began = time.perf_counter()
 import models  # noqa: E402
 
 import pmjoint as pj  # noqa: E402
+from pmjoint._imports import quickly  # noqa: E402
 
 
 def timed(function, *args, **options):
@@ -19,7 +20,8 @@ def timed(function, *args, **options):
 
 
 def fit(name, folder, formulation):
-    import nutpie  # noqa: F401 (so that it counts as import time)
+    with quickly():  # as `fit` does; here, so that it counts as import time
+        import nutpie  # noqa: F401
 
     imported = time.perf_counter() - began
     result = models.load(name, folder).fit(formulation, **models.QUIET)

@@ -116,10 +116,8 @@ def load(name: str, folder: Path) -> pj.JointModel:
             pj.Study(visits, subjects, **SIMULATED), LINE, dict.fromkeys("ab", formula)
         )
     markers, compete = PBC_MODELS[name]
-    formula, causes = (
-        " + ".join(["age + drug", *(f"value({m})" for m in markers)]),
-        ["dead", "transplanted"],
-    )
+    formula = " + ".join(["age + drug", *(f"value({m})" for m in markers)])
+    causes = ["dead", "transplanted"]
     hazards: dict[str, Any] = (
         dict.fromkeys(causes, formula) if compete else {"event": pj.Hazard(formula, status=causes)}
     )

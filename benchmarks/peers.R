@@ -25,13 +25,14 @@ if (startsWith(model, "shared")) {
 
 suppressMessages(library(JMbayes2))
 line <- function(formula, random) {
-  do.call(lme, list(formula, quote(visits), random, control = lmeControl(opt = "optim")))
+  do.call(lme, list(fixed = formula, data = quote(visits), random = random, control = lmeControl(opt = "optim")))
 }
 if (on_pbc) {
   subjects$age <- subjects$age - mean(subjects$age) # JMbayes2 mixes far worse without this
   markers <- switch(model,
     pbc_three = lapply(c(log(bili) ~ year, albumin ~ year, log(protime) ~ year), line, ~ year | id),
-    pbc_binary = list(line(log(bili) ~ year, ~ year | id), mixed_model(hepato ~ year, ~ 1 | id, visits, binomial())),
+    pbc_binary = list(line(log(bili) ~ year, ~ year | id),
+      mixed_model(fixed = hepato ~ year, random = ~ 1 | id, data = visits, family = binomial())),
     list(line(log(bili) ~ year, ~ year | id)))
 } else {
   markers <- list(line(y ~ t + x, ~ t | id))
@@ -39,12 +40,12 @@ if (on_pbc) {
 long <- crisk_setup(subjects, "status", if (on_pbc) "alive" else "censored", nameStrata = "cause")
 subjects$ended <- as.integer(subjects$status != "alive")
 events <- switch(model,
-  sim5000 = coxph(Surv(follow_up, status2) ~ (x + w):strata(cause), long),
-  pbc_competing = coxph(Surv(years, status2) ~ (age + drug):strata(cause), long),
-  coxph(Surv(years, ended) ~ age + drug, subjects))
+  sim5000 = coxph(Surv(follow_up, status2) ~ (x + w):strata(cause), data = long),
+  pbc_competing = coxph(Surv(years, status2) ~ (age + drug):strata(cause), data = long),
+  coxph(Surv(years, ended) ~ age + drug, data = subjects))
 links <- switch(model, sim5000 = ~ value(y):cause, pbc_competing = ~ value(log(bili)):cause)
-# Shorter runs than these understate its effective sample size.
-total <- switch(model, pbc_value = 20000L, pbc_binary = 10000L, sim5000 = 3500L, 25000L)
+# Much shorter runs than these understate its effective sample size.
+total <- switch(model, pbc_binary = 10000L, sim5000 = 3000L, 15000L)
 warm_up <- total %/% 7L
 fit <- jm(events, markers, if (on_pbc) "year" else "t", functional_forms = links, n_iter = total,
           n_burnin = warm_up, n_chains = 2L, cores = 2L, parallel = "multicore")
@@ -60,11 +61,11 @@ sampling <- fit$running_time[["elapsed"]] * (total - warm_up) / total
 predicting <- 0
 if (model == "pbc_competing") {
   chosen <- head(subjects$id[subjects$years > 5], 100)
-  at_risk <- transform(long[long$id %in% chosen, ], years = 5, status2 = 0)
+  at_risk <- transform(long[long$id %in% chosen, ], years = 5, status2 = 0, year = 0, bili = 1)
   known <- visits[visits$id %in% chosen & visits$year <= 5, ]
   began <- clock()
   predict(fit, list(newdataL = known, newdataE = at_risk), process = "event", times = c(6, 8, 10),
-          n_samples = 200L, cores = 2L, parallel = "multicore")
+          n_samples = 200L, cores = 1L)
   predicting <- clock() - began
 }
 report(seconds = seconds, sampling = sampling, ess = lowest, predicting = predicting)

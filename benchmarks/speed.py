@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [fits] [large] [waits] [shapes] [--no-peers]
 
-Every figure comes from a fresh process. With the peers, the whole takes about 45 minutes.
+Every figure comes from a fresh process. With the peers, the whole takes about half an hour.
 """
 
 import json
@@ -96,11 +96,9 @@ def fits():
         for name in ("pbc_value", "pbc_competing", "pbc_three", "pbc_binary", "sim5000")
     ]
     for name, formulation in [*marginal, ("pbc_value", "sampled"), ("pbc_competing", "sampled")]:
-        fit, other, beside = (
-            ours("fit", name, formulation, repeats=3),
-            peer("JMbayes2", name),
-            [""] * 4,
-        )
+        fit = ours("fit", name, formulation, repeats=3)
+        other = peer("JMbayes2", name)
+        beside = [""] * 4
         if other:
             scaled = other["seconds"] + other["sampling"] * (1000 / other["ess"] - 1)
             rates = fit["ess"] / fit["sampling"] / (other["ess"] / other["sampling"])

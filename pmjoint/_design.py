@@ -128,7 +128,7 @@ class Design:
         coordinates += effects.add_to(layout)
         if len(layout.rows) > MAX_PARAMETERS:
             raise SpecificationError(
-                f"The model has {len(layout.rows):,} parameters, and the limit is {MAX_PARAMETERS:,}."
+                f"The model has {len(layout.rows):,} parameters. The limit is {MAX_PARAMETERS:,}."
             )
         return cls(names, state, layout, models, causes, effects, coordinates)
 

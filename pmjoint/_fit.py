@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -74,7 +75,7 @@ class Fit:
 
     def _warned(self) -> Self:
         if self.problems:
-            package = os.path.dirname(__file__)
+            package = str(Path(__file__).parent)
             warnings.warn(
                 " ".join(self.problems), ConvergenceWarning, skip_file_prefixes=(package,)
             )
@@ -135,7 +136,7 @@ class Fit:
         return pd.DataFrame(az.summary(self.idata, **defaults | options))
 
     def add_subjects(self, random_seed: Seed = 0) -> Self:
-        """Add `re` and the `log_likelihood` group to `idata` if it lacks them, and return the fit."""
+        """Add `re` and the `log_likelihood` group to `idata` if need be, and return the fit."""
         self._add_subjects(self._likelihood, CORES, random_seed)
         return self
 
@@ -213,7 +214,7 @@ class Fit:
         return predictive.check(self.model, self._draws(draws), random_seed)
 
     def hazard_ratios(self, *, ci_prob: float = 0.95) -> Table:
-        """Return exp(coefficient) by cause and term: the posterior `median`, `lower` and `upper`."""
+        """Return exp(coefficient) by cause and term: its `median`, `lower` and `upper`."""
         return reports.hazard_ratios(self, ci_prob)
 
     def baseline_hazard(
@@ -231,7 +232,7 @@ class Fit:
         return reports.class_probabilities(self, self._draws(draws))
 
     def fitted(self, *, draws: int = 200) -> Table:
-        """Return each value's `linear_predictor`, `fitted` mean and `residual`, given its subject."""
+        """Return each value's `linear_predictor`, `fitted` mean and `residual`, given b."""
         return residuals.fitted(self, self._draws(draws))
 
     def residuals(self, kind: str = "marker", *, draws: int = 200) -> Table:
@@ -241,7 +242,7 @@ class Fit:
     def linear_predictor(
         self, times: Sequence[float] | None = None, *, draws: int = 200
     ) -> pd.DataFrame:
-        """Return each subject's log hazard ratio to the baseline, at `times` or the end of follow-up."""
+        """Return each subject's log hazard ratio, at `times` or the end of follow-up."""
         return reports.linear_predictor(self, times, self._draws(draws))
 
     def predict_risk(
@@ -333,7 +334,7 @@ class Fit:
         landmark: Any,
         horizon: float,
     ) -> Any:
-        """Plot one subject's values and trajectory beside the risks, with a row for each landmark."""
+        """Plot one subject's values and trajectory beside the risks, a row for each landmark."""
         from ._results.plots import plot_prediction
 
         return plot_prediction(self, visits, subjects, landmark, horizon)

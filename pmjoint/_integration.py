@@ -95,7 +95,7 @@ class MonteCarlo:
 
 @dataclass(frozen=True)
 class QuasiMonteCarlo(MonteCarlo):
-    """As `MonteCarlo`, but with far more accurate scrambled Sobol' points: a power of 2, from 64."""
+    """As `MonteCarlo`, but with more accurate, scrambled Sobol' points: a power of 2, from 64."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

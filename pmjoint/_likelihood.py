@@ -50,10 +50,8 @@ class Records:
 
     @classmethod
     def of(cls, design: Design, study: Study) -> Self:
-        cohort, outcomes = (
-            study._cohort,
-            read_outcomes(study, {k: c.spec for k, c in design.causes.items()}),
-        )
+        cohort = study._cohort
+        outcomes = read_outcomes(study, {k: c.spec for k, c in design.causes.items()})
         return cls(design, cohort, outcomes, {k: m.read(cohort) for k, m in design.markers.items()})
 
     def without_events(self, entry: Floats | None = None) -> Self:
@@ -266,7 +264,7 @@ class Likelihood:
 def totals(
     records: Records, integration: Integration, rank: int, draws: Floats, cores: int
 ) -> Floats:
-    """Return the log-likelihood at each of `draws`, holding the rows of only a few shards at once."""
+    """Return the log-likelihood at each of `draws`, holding only a few shards at once."""
     nodes = integration.time_nodes or FINE_TIME_NODES
     breaks, rule = records.breaks(nodes), records.design.effects.rule(integration, rank)
 

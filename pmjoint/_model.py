@@ -57,7 +57,7 @@ class JointModel:
     ) -> None:
         if not isinstance(study, Study):
             raise SpecificationError("A model takes a pmjoint.Study, which wraps your tables.")
-        if random_effects != "normal" and not isinstance(random_effects, Discrete):
+        if random_effects not in ("normal", None) and not isinstance(random_effects, Discrete):
             raise SpecificationError("`random_effects` is 'normal' or Discrete(k).")
         discrete = random_effects if isinstance(random_effects, Discrete) else None
         design = Design.learn(study, *read_specification(markers, hazards), discrete)
@@ -205,7 +205,7 @@ class JointModel:
         return build(self, Plan.make(self._records, self._priors, formulation, integration, CORES))
 
     def maximize(self, *, integration: Integration | None = None) -> MaximumLikelihood:
-        """Maximise the marginal likelihood. Priors are ignored, but spline baselines are penalised."""
+        """Maximise the marginal likelihood. Priors are ignored, but splines are penalised."""
         return maximize(self._records, integration)
 
     def log_likelihood(
@@ -282,7 +282,7 @@ class JointModel:
     def prior_predictive(
         self, draws: int = 100, random_seed: Seed = 0
     ) -> predictive.PredictiveCheck:
-        """Compare the study with studies simulated from the prior. See `Fit.posterior_predictive`."""
+        """Compare the study with ones simulated from the prior. See `Fit.posterior_predictive`."""
         return predictive.check(self, predictive.prior_draws(self, draws, random_seed), random_seed)
 
     def __repr__(self) -> str:
@@ -316,8 +316,8 @@ def read_specification(
             or name in ("event-free", "re")
         ):
             raise SpecificationError(
-                f"{name!r} cannot name a marker or a cause. Use text without '/' or brackets, other "
-                "than 're' and 'event-free'. Hazard(status=) takes any label."
+                f"{name!r} cannot name a marker or a cause. Use text without '/' or brackets, "
+                "other than 're' and 'event-free'. Hazard(status=) takes any label."
             )
         if names.count(name) > 1:
             raise SpecificationError(f"{name!r} names both a marker and a cause.")

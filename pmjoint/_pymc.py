@@ -248,10 +248,8 @@ def _events(records: Records, time_nodes: int, factors: Tensor, effects: Tensor)
     units = records.histories(range(n), breaks, time_nodes)
     total = pt.as_tensor(units.log_weight)
     for rows in records.event_rows(units, breaks, time_nodes):
-        u, weight = (
-            _predictor(rows, units.subject[rows.unit], factors, effects),
-            rows.terms[-1].column,
-        )
+        u = _predictor(rows, units.subject[rows.unit], factors, effects)
+        weight = rows.terms[-1].column
         total = total[rows.unit].inc(weight * (-pt.exp(u) if rows.kind == slots.EXPOSURE else u))
     subject, step = ragged(np.bincount(units.subject))
     if not step.any():

@@ -29,10 +29,8 @@ def grid(log_f, cov):
         b = centre + np.stack(np.meshgrid(*[axis] * q), axis=-1).reshape(-1, q) @ root.T
         terms = log_integrand(b) + q * np.log(axis[1] - axis[0]) + np.log(np.diag(root)).sum()
         weights = special.softmax(terms)
-        centre, root = (
-            weights @ b,
-            np.linalg.cholesky(np.atleast_2d(np.cov(b.T, aweights=weights, bias=True))),
-        )
+        centre = weights @ b
+        root = np.linalg.cholesky(np.atleast_2d(np.cov(b.T, aweights=weights, bias=True)))
     return b, terms
 
 

@@ -67,10 +67,8 @@ def test_loo_picks_the_true_association():
 def test_events_given_markers_are_the_events_alone_without_association():
     study = simulated(200)
     fit = pj.JointModel(study, LINE, {"e": pj.Hazard("1", "constant", ["a", "b"])}).fit(**QUIET)
-    events, exposure = (
-        (study.subjects["status"] != "censored").sum(),
-        study.subjects["follow_up"].sum(),
-    )
+    events = (study.subjects["status"] != "censored").sum()
+    exposure = study.subjects["follow_up"].sum()
     assert fit.loo("events").elpd == pytest.approx(
         events * (np.log(events / exposure) - 1) - 1, abs=0.6
     )
@@ -194,9 +192,8 @@ def test_every_result_plots_and_users_text_stays_text():
         model.integrand(fit.params, 1),
     ]
     for result in results:
-        assert not {"<b>", "<script>"} & {
-            tag for tag in ("<b>", "<script>") if tag in result._repr_html_()
-        }
+        assert "<b>" not in result._repr_html_()
+        assert "<script>" not in result._repr_html_()
     for make in [
         *(r.plot for r in results),
         lambda: study.plot("log(bili)"),

@@ -77,11 +77,9 @@ def test_the_sampler_sees_the_right_gradient(name, formulation, options):
 
 @pytest.mark.parametrize("name", ["constant", "interval and entry", "poisson"])
 def test_discrete_effects_are_summed_exactly(name):
-    case, points, weights = (
-        CASES[name],
-        np.array([[-1, 0.1], [0.2, -0.2], [1, 0.25]]),
-        [0.3, 0.5, 0.2],
-    )
+    case = CASES[name]
+    points = np.array([[-1, 0.1], [0.2, -0.2], [1, 0.25]])
+    weights = [0.3, 0.5, 0.2]
     params = {k: v for k, v in case.truth.items() if not k.startswith("re_")}
     for c, point in enumerate(points):
         params |= {

@@ -76,10 +76,8 @@ def test_the_sampled_model_is_the_textbook_likelihood(name):
 )
 def test_the_marginal_model_has_the_density_that_fit_samples(name, options):
     model = CASES[name].model(**options)
-    built, plan = (
-        model.build("marginal", integration=RULE),
-        Plan.make(model._records, model._priors, "marginal", RULE, 1),
-    )
+    built = model.build("marginal", integration=RULE)
+    plan = Plan.make(model._records, model._priors, "marginal", RULE, 1)
     space, likelihood = plan.space, plan.setting.likelihood
     ours = space.posterior(lambda p: likelihood.gradient(p, plan.setting.rule))
     values = built.value_vars
@@ -134,8 +132,6 @@ def test_pm_sample_gives_the_same_posterior(formulation):
 
 def test_the_op_survives_pickling():
     built = CASES["poisson"].model().build("marginal", integration=RULE)
-    op, params = (
-        built["marginal"].owner.op,
-        CASES["poisson"].model()._design.vector(CASES["poisson"].truth),
-    )
+    op = built["marginal"].owner.op
+    params = CASES["poisson"].model()._design.vector(CASES["poisson"].truth)
     assert pickle.loads(pickle.dumps(op)).compute(params)[0] == op.compute(params)[0]

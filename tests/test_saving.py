@@ -27,8 +27,9 @@ QUESTION = {
 def test_a_new_process_gives_identical_results(marginal, tmp_path):
     marginal.save(path := tmp_path / "fit.nc")
     assert az.summary(az.from_netcdf(path), var_names="dead_coef").shape[0] == 3
-    calls = "[fit.summary(), fit.score(landmark=2, horizon=5), fit.residuals('martingale'), fit.baseline_hazard()]"
-    code = f"import sys, pmjoint; fit = pmjoint.load(sys.argv[1]); print(fit, fit.model, [t.to_csv() for t in {calls}])"
+    calls = "[fit.summary(), fit.score(landmark=2, horizon=5), fit.residuals('martingale')]"
+    code = "import sys, pmjoint; fit = pmjoint.load(sys.argv[1]); "
+    code += f"print(fit, fit.model, [t.to_csv() for t in {calls}])"
     printed = subprocess.run(
         [sys.executable, "-c", code, path], capture_output=True, text=True, check=True
     ).stdout

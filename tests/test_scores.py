@@ -48,10 +48,8 @@ def test_scores_match_those_before_censoring(horizon, unknown):
         visits[visits["id"].isin(subjects["id"][known])], subjects[known], landmark=2, times=horizon
     )
     for label, row in found.iterrows():
-        risk, event = (
-            risks["mean"][risks["cause"] == label].to_numpy(),
-            ((cause == label) & (time <= horizon))[known],
-        )
+        risk = risks["mean"][risks["cause"] == label].to_numpy()
+        event = ((cause == label) & (time <= horizon))[known]
         auc = stats.mannwhitneyu(risk[event], risk[~event]).statistic / event.sum() / (~event).sum()
         assert row["auc_lower"] < auc < row["auc_upper"] < row["auc_lower"] + 0.08
         assert row["brier_lower"] < np.mean((event - risk) ** 2) < row["brier_upper"]

@@ -111,10 +111,8 @@ def test_the_users_tables_are_neither_changed_nor_shared():
 
 
 def test_spaces_and_accents_in_names():
-    visits, subjects = (
-        VISITS.rename(columns={"bili": "bili (µg/dl)"}),
-        SUBJECTS.rename(columns={"age": "âge", "drug": "trial arm"}),
-    )
+    visits = VISITS.rename(columns={"bili": "bili (µg/dl)"})
+    subjects = SUBJECTS.rename(columns={"age": "âge", "drug": "trial arm"})
     assert_clean(
         result(
             visits,

@@ -29,7 +29,7 @@ from .placement import density
 def _node_movement(
     work: Work, q: int, r: int, count: int, rotated: bool, by_mode: Table, by_scale: Table
 ) -> None:
-    """Write the derivatives by the mode (in z), and S, where -B S B' / 2 is that by the curvature."""
+    """Write the derivative by the mode (in z), and S: that by the curvature is -B S B' / 2."""
     moments, expected = work.moments, work.expected
     for a in range(q):
         total = work.linear[a]

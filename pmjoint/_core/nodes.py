@@ -53,13 +53,11 @@ def sum_nodes(
     Writes each node's share of the sum, and if `task` asks, the means in `work` and the log
     integrand's gradient at each node in `slopes`.
     """
-    rows, s, at_node, expected, moments = (
-        work.rows,
-        work.s,
-        work.at_node,
-        work.expected,
-        work.moments,
-    )
+    rows = work.rows
+    s = work.s
+    at_node = work.at_node
+    expected = work.expected
+    moments = work.moments
     exposures = count = last = 0
     while last < len(groups) and groups[last, KIND] < FORECAST:
         if groups[last, KIND] == EXPOSURE:

@@ -70,11 +70,9 @@ def time_rule(
     inside = (cuts > start[owner]) & (cuts < end[owner])
     edges = np.sort(np.r_[every, every, owner[inside]] + 1j * np.r_[start, end, cuts[inside]])
     real = (np.diff(edges.real) == 0) & (np.diff(edges.imag) > 0)
-    interval, a, b = (
-        edges.real[:-1][real].astype(np.intp),
-        edges.imag[:-1][real],
-        edges.imag[1:][real],
-    )
+    interval = edges.real[:-1][real].astype(np.intp)
+    a = edges.imag[:-1][real]
+    b = edges.imag[1:][real]
 
     power = min(2 + nodes // 10, 5) if singular else 1
     a, b = (a / horizon) ** (1 / power), (b / horizon) ** (1 / power)

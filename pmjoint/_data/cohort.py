@@ -157,7 +157,7 @@ class Cohort:
     def per_subject(
         self, name: str, is_time: bool = True, last: bool = False, optional: bool = False
     ) -> pd.Series:
-        """Read a column with one value a subject. `last` takes it from the last (start, stop] row."""
+        """Read one value a subject. `last` takes it from the last (start, stop] row."""
         names, read = self.names, []
         for timeline, column in self.sources(name):
             ids = self.ids[timeline.subject]

@@ -96,7 +96,7 @@ class Setting:
         )
 
     def time_check(self) -> tuple[Self, Self]:
-        """Return a pair that differs only over time, with a rule over b that is cheap and steady."""
+        """Return a pair that differs only over time, under a cheap and steady rule over b."""
         probe = ladder(min(self.likelihood.rank, 2))[0]
         finer = [n for n in TIME_LADDER if n > self.time_nodes][:_FINER] or [self.time_nodes]
         coarse, fine = (replace(probe, time_nodes=n) for n in (self.time_nodes, finer[-1]))

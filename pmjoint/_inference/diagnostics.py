@@ -45,17 +45,17 @@ class Diagnostics(NamedTuple):
         rows, found = np.array(self.rows, object), []
         if np.any(high := self.rhat > MAX_RHAT):
             found.append(
-                f"R-hat is above {MAX_RHAT} for {few(rows[high], 3)} (up to {np.nanmax(self.rhat):.3f}), "
-                "so the chains disagree. Draw more with `fit.extend()`."
+                f"R-hat is above {MAX_RHAT} for {few(rows[high], 3)} (up to "
+                f"{np.nanmax(self.rhat):.3f}), so the chains disagree. Draw more: `fit.extend()`."
             )
         if np.any(low := ~(self.ess >= ENOUGH_ESS)):
             found.append(
                 f"The effective sample size is below {ENOUGH_ESS} for {few(rows[low], 3)} (down to "
-                f"{np.min(self.ess):.0f}), so the summaries are noisy. Draw more with `fit.extend()`."
+                f"{np.min(self.ess):.0f}), so the summaries are noisy. Draw more: `fit.extend()`."
             )
         if self.divergences:
             found.append(
-                f"There were {self.divergences} divergences, so part of the posterior may be missed. "
+                f"There were {self.divergences} divergences, so the posterior may be incomplete. "
                 "Raise `target_accept`, tighten the priors or simplify the model."
             )
         return found

@@ -59,10 +59,8 @@ def find_mode(
     free = np.setdiff1d(np.flatnonzero(~space.unused), list(space.smoothed))
     x, root, calls = np.zeros(space.size), np.eye(len(free)) / np.sqrt(subjects), 0
     if start is not None:
-        x, root = (
-            start.x.copy(),
-            np.linalg.cholesky(start.covariance[np.ix_(free, free)] + 1e-12 * root**2),
-        )
+        x = start.x.copy()
+        root = np.linalg.cholesky(start.covariance[np.ix_(free, free)] + 1e-12 * root**2)
 
     def objective(step: Floats) -> tuple[float, Floats]:
         nonlocal calls

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from .._imports import quickly
 from .._typing import Floats
 from .mode import LogDensity
 
@@ -50,8 +51,9 @@ def run(
     progressbar: bool,
 ) -> Chains:
     """Sample a nearly standard normal density. An interrupt may leave fewer chains, or none."""
-    import nutpie
-    from nutpie.compiled_pyfunc import from_pyfunc
+    with quickly():
+        import nutpie
+        from nutpie.compiled_pyfunc import from_pyfunc
 
     model = from_pyfunc(
         size,

@@ -15,7 +15,6 @@ from .plan import Plan
 
 MAX_VALUES = 250_000_000  # chains times draws times dimensions
 _DRAWS, _MOST_DRAWS = 1000, 8000
-_LARGE_STUDY = 1000  # subjects
 _ACCEPTANCE = (0.8, 0.93, 0.99)
 
 
@@ -72,9 +71,16 @@ def sample(plan: Plan, options: Options) -> Run:
     """Sample. An interrupt ends it early, and is raised again only if there is nothing to keep."""
     rng, began, run = np.random.default_rng(options.random_seed), time.perf_counter(), None
     try:
-        for run in _attempts(plan, options, rng):
-            if run.chains.interrupted:
-                break
+        for attempt in _attempts(plan, options, rng):
+            # A fresh start that was cut short may hold less than the run before it.
+            if (
+                run is None
+                or not attempt.chains.interrupted
+                or attempt.params.size > run.params.size
+            ):
+                run = attempt
+            if attempt.chains.interrupted:
+                raise KeyboardInterrupt
     except KeyboardInterrupt:
         if run is None:
             raise
@@ -88,9 +94,8 @@ def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterato
     """Yield ever better runs, until one passes the checks or nothing more can be done."""
     accepts = [options.target_accept] if options.target_accept else list(_ACCEPTANCE)
     records, cores = plan.setting.likelihoods.records, options.threads
-    is_free = not (options.draws or options.target_accept or plan.is_sampled)
-    # A large study's posterior is so near normal that three steps a draw reach the aim soonest.
-    is_brisk = is_free and len(records.cohort) >= _LARGE_STUDY
+    # A marginal posterior is usually so near normal that three steps a draw reach the aim soonest.
+    is_brisk = not (options.draws or options.target_accept or plan.is_sampled)
 
     def draw(count: int, before: Run | None = None) -> Run:
         # With fewer chains than cores, each gradient is spread over them instead.
@@ -122,16 +127,14 @@ def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterato
             yield (run := draw(options.draws or _DRAWS))
         shift = accuracy.measure(plan.setting, np.vstack(run.params), cores)
         yield replace(run, shift=shift.both)
-        rungs = [int(min(2 * part, shift.both) / accuracy.TOLERANCE) for part in shift[:2]]
-        finer, diverged = (
-            plan.setting.climb(*(min(n, 2) for n in rungs)),
-            run.chains.divergences and len(accepts) > 1,
-        )
+        # Climb each ladder that shares the blame: one rung, or two if it is far out.
+        rungs = np.fmin(np.minimum(2 * np.array(shift[:2]), shift.both) / accuracy.TOLERANCE, 2)
+        finer = plan.setting.climb(*map(int, rungs))
+        diverged = run.chains.divergences and len(accepts) > 1
         if finer != plan.setting or diverged:
             plan, run = plan.refined(finer), None
-            if diverged:
-                accepts, is_brisk = accepts[1:], False
-            is_brisk &= not plan.is_sampled
+            accepts = accepts[1:] if diverged and not is_brisk else accepts
+            is_brisk &= not (diverged or plan.is_sampled)
             continue
         done, shortfall = run.params.shape[1], run.diagnostics.shortfall
         most = min(_MOST_DRAWS, MAX_VALUES // (options.chain_count * plan.size))

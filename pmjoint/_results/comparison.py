@@ -92,14 +92,15 @@ def compare_formulations(a: Fit, b: Fit) -> Comparison:
     parameters = parameters.assign(difference_sd=in_sds, difference_mcse=in_errors)
     table = pd.DataFrame([_performance(fit) for fit in (a, b)], list(labels))
 
-    # A difference counts if it is beyond chance among this many, and beyond the integration's error.
+    # A difference counts if it is beyond both chance and the integration's error.
     differs = (in_errors.abs() > ndtri(1 - 0.001 / len(rows))) & (in_sds.abs() > 2 * TOLERANCE)
     worst = (in_sds[differs] if differs.any() else in_sds).abs().idxmax()
     largest = (
         f"{abs(in_sds[worst]):.2f} sd ({abs(in_errors[worst]):.1f} Monte Carlo errors), in {worst}"
     )
     if failed := [label for label, fit in fits.items() if fit.problems]:
-        verdict = f"No verdict, since the checks failed for {' and '.join(failed)}; the largest difference is {largest}."
+        verdict = f"No verdict, since the checks failed for {' and '.join(failed)}; "
+        verdict += f"the largest difference is {largest}."
     elif differs.any():
         verdict = f"The fits disagree by more than chance explains: by {largest}."
     else:

@@ -40,10 +40,8 @@ def check(model: "JointModel", params: Floats, rules: list[Integration] | None) 
         check_integration(integration)
     values, rows = [evaluate(integration) for integration in rules], []
     for integration, pointwise in zip(rules, values, strict=True):
-        likelihood, errors = (
-            model._likelihood(integration.time_nodes),
-            np.abs(pointwise - values[-1]),
-        )
+        likelihood = model._likelihood(integration.time_nodes)
+        errors = np.abs(pointwise - values[-1])
         worst = [i for i in np.argsort(-errors)[:3] if errors[i] > 0]
         row = {
             "nodes": len(likelihood.rule(integration).nodes(params).log_weights),

@@ -47,19 +47,15 @@ def describe_model(model: "JointModel") -> str:
 
 
 def describe_fit(fit: "Fit") -> str:
-    chains, draws, _ = fit._params.shape
-    diagnostics = fit._diagnostics
-    rule = (
-        f"{fit.integration.time_nodes} time nodes"
-        if fit.formulation == "sampled" or fit.model._discrete
-        else fit.integration
-    )
-    return "\n".join(
-        [
-            f"Fit of {fit.model._design.state['subjects']:,} subjects, {fit.formulation} formulation ({rule})",
-            f"{chains} chains of {draws:,} draws in {fit.idata.attrs['seconds']:.1f} s; largest R-hat "
-            f"{np.max(diagnostics.rhat):.3f}, lowest bulk ESS {np.min(diagnostics.ess):,.0f}, "
-            f"{diagnostics.divergences} divergences",
-            *(fit.problems or ["All checks passed."]),
-        ]
-    )
+    (chains, draws, _), checks, attributes = fit._params.shape, fit._diagnostics, fit.idata.attrs
+    subjects, rule = fit.model._design.state["subjects"], repr(fit.integration)
+    if fit.formulation == "sampled" or fit.model._discrete:
+        rule = f"{fit.integration.time_nodes} time nodes"
+    lines = [
+        f"Fit of {subjects:,} subjects, {fit.formulation} formulation",
+        f"{chains} chains of {draws:,} draws in {attributes['seconds']:.1f} s",
+        f"Integration: {rule}, good to {attributes['integration_shift']:.2f} sd",
+        f"Largest R-hat {np.max(checks.rhat):.3f}, lowest bulk ESS {np.min(checks.ess):,.0f}, "
+        f"{checks.divergences} divergences",
+    ]
+    return "\n".join(lines + (fit.problems or ["All checks passed."]))

@@ -63,8 +63,8 @@ def by_subject(model: "JointModel", values: Floats) -> xr.DataArray:
 def refuse_too_many(params: Floats, each: int) -> None:
     if (values := params[..., 0].size * each) > MAX_VALUES:
         raise SpecificationError(
-            f"That would hold {values:,} numbers, and the limit is {MAX_VALUES:,}. Keep fewer draws "
-            "with `fit.thin()`. `fit.random_effects()` and `fit.loo()` need no such array."
+            f"That would hold {values:,} numbers, and the limit is {MAX_VALUES:,}. Keep fewer "
+            "draws with `fit.thin()`. `fit.random_effects()` and `fit.loo()` need no such array."
         )
 
 
@@ -85,7 +85,7 @@ def _each_draw(
 
 
 def pointwise(likelihood: Likelihood, used: Integration, params: Floats, cores: int) -> Floats:
-    """Return log L_i, shape (..., subjects). It is finer than sampling needs, where errors cancel."""
+    """Return log L_i, shape (..., subjects). Errors cancel in sampling, so this is finer."""
     rule = likelihood.rule(at_least(used, likelihood.rank))
     size = sum(map(len, likelihood.runs))
     return _each_draw(lambda p, _: likelihood.pointwise(p, rule, 1), params, (size,), cores)

@@ -85,7 +85,7 @@ def _refuse_earlier_events(cohort: Cohort, landmark: Floats) -> None:
         ended &= ~(
             cohort.per_subject(names.follow_up, last=True, optional=True).to_numpy() > landmark
         )
-    problem = f"Risks are for those who are event-free at the landmark, but {names.status!r} shows an event by then"
+    problem = f"Risks need survival to the landmark, but {names.status!r} shows an event by then"
     col.refuse(ended, cohort.ids, problem)
 
 

@@ -79,7 +79,9 @@ def plan(
         for name, marker in design.markers.items()
     }
     outcome = [names.follow_up, names.status, names.entry, names.event_after, source.names.origin]
-    kept = [c for c in frame if c not in [*table, *outcome] or c in responses]
+    # Other columns of the visits would be real values at made-up times.
+    used = {col.find(name, frame.columns) for name in design.columns}
+    kept = [c for c in frame if (c in used and c not in [*table, *outcome]) or c in responses]
     if isinstance(subjects, pd.DataFrame):
         kept = [c for c in kept if c in responses]
     frame = frame[kept].assign(

@@ -107,7 +107,7 @@ class _Window:
         return weights * np.where(self.has_event, is_known * inflation, 1.0)
 
     def estimates(self, counts: Floats) -> Floats:
-        """Return each cause's AUC, Brier score, null Brier score, and its groups' observed risks."""
+        """Return each cause's AUC, Brier score, null Brier score, and observed risk by group."""
         weights, rows = self.weights(counts), []
         for is_case, risk, rank, group in zip(
             self.is_case, self.risk.T, self.ranks, self.group, strict=True
@@ -120,10 +120,8 @@ class _Window:
                 observed = np.bincount(group, weights * is_case, self.groups) / np.bincount(
                     group, weights, self.groups
                 )
-                share, brier = (
-                    cases.sum() / weights.sum(),
-                    (weights * (is_case - risk) ** 2).sum() / weights.sum(),
-                )
+                share = cases.sum() / weights.sum()
+                brier = (weights * (is_case - risk) ** 2).sum() / weights.sum()
             rows.append([auc, brier, share * (1 - share), *observed])
         return np.array(rows)
 

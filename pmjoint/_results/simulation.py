@@ -63,10 +63,8 @@ class Simulator:
         # Events go unlabelled, or are found only at a visit, as often as in the study.
         _, after, end, cause = records.outcomes
         events = max((cause >= 0).sum(), 1)
-        self._unknown, self._vague = (
-            (cause == len(design.causes)).sum() / events,
-            (after < end).sum() / events,
-        )
+        self._unknown = (cause == len(design.causes)).sum() / events
+        self._vague = (after < end).sum() / events
 
     def _effects(self, params: Floats, rng: np.random.Generator) -> Floats:
         """Draw b among those who survive to enter, by rejection."""
@@ -88,7 +86,7 @@ class Simulator:
     def _events(
         self, params: Floats, effects: Floats, rng: np.random.Generator
     ) -> tuple[Floats, Ints]:
-        """Invert the cumulative hazard. Each node stands for a stretch as long as its weight."""
+        """Draw event times. Each node stands for a stretch as long as its weight."""
         values, unit, size = factors(params), self._at_risk[0].unit, len(effects)
         width = self._at_risk[0].slot(slots.WEIGHT, values)
         rates = np.exp(np.minimum([rows.predictor(values, effects) for rows in self._at_risk], 600))
@@ -112,16 +110,18 @@ class Simulator:
             values = {}
             for name, (visit, time, rows, n, offset, gaps) in self._markers.items():
                 u = rows.predictor(factors(params), effects) + offset
-                y, seen = (
-                    self._design.markers[name].draw(rng, params, u, n, gaps),
-                    time <= end[rows.unit],
-                )
+                y = self._design.markers[name].draw(rng, params, u, n, gaps)
+                seen = time <= end[rows.unit]
                 values[name] = visit[seen], y[seen]
+        return Simulated(*self._as_recorded(end, cause, rng), values)
+
+    def _as_recorded(
+        self, end: Floats, cause: Ints, rng: np.random.Generator
+    ) -> tuple[Floats, Floats, Ints]:
+        """Hide some causes, and move some events to the next visit."""
         cause[(cause >= 0) & (rng.random(len(end)) < self._unknown)] = len(self._design.causes)
-        after, vague = (
-            end.copy(),
-            np.flatnonzero((cause >= 0) & (rng.random(len(end)) < self._vague)),
-        )
+        after = end.copy()
+        vague = np.flatnonzero((cause >= 0) & (rng.random(len(end)) < self._vague))
         planned = np.r_[-1, self._planned, -1]
         following = np.searchsorted(self._planned, vague + 1j * end[vague]) + 1
         before, later = planned[following - 1], planned[following]
@@ -131,7 +131,7 @@ class Simulator:
         end[vague] = np.minimum(
             np.where(later.real == vague, later.imag, np.inf), self._censoring[vague]
         )
-        return Simulated(after, end, cause, values)
+        return after, end, cause
 
 
 def runs(plan: Schedule) -> list[range]:

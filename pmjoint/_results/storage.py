@@ -1,4 +1,4 @@
-"""Saves a fit as one netCDF file of arrays and JSON, and loads it. docs/saving.md has the format."""
+"""Saves and loads a fit as one netCDF file of arrays and JSON. docs/saving.md has the format."""
 
 import json
 import os
@@ -143,7 +143,7 @@ def load(path: str | os.PathLike[str]) -> "Fit":
         raise DataError(f"{os.fspath(path)!r} is a netCDF file, but `Fit.save` did not write it.")
     if str(version) != str(FORMAT):
         raise DataError(
-            f"{os.fspath(path)!r} has format {version}. Upgrade pmjoint, which reads up to {FORMAT}."
+            f"{os.fspath(path)!r} has format {version}. Upgrade pmjoint, which reads {FORMAT}."
         )
     try:
         fit = Fit(_read_model(tree), tree.drop_nodes(_TABLES, errors="ignore"))

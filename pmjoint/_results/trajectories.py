@@ -32,10 +32,8 @@ def _draw_effects(design: Design, blocks: Blocks, draws: Floats) -> Floats:
     for params, uniform in zip(draws, rng.permutation(len(draws)) + 0.5, strict=True):
         z = rng.standard_normal((_CANDIDATES, q))
         for sign in (1, -1):
-            nodes, share = (
-                Nodes(in_every_lane(sign * z), np.zeros(_CANDIDATES), 1e-4),
-                uniform / len(draws),
-            )
+            nodes = Nodes(in_every_lane(sign * z), np.zeros(_CANDIDATES), 1e-4)
+            share = uniform / len(draws)
             if isinstance(design.effects, DiscreteEffects):
                 nodes, share = design.effects.nodes(params), 0.5 + sign * (share - 0.5)
             out.append(

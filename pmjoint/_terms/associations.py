@@ -1,4 +1,4 @@
-"""How a marker enters a hazard. An association is a function here, and an entry in `ASSOCIATIONS`."""
+"""How a marker enters a hazard. An association is a function here, listed in `ASSOCIATIONS`."""
 
 import ast
 from collections.abc import Callable, Collection
@@ -88,5 +88,5 @@ def read_link(text: str, call: ast.Call, markers: Collection[str]) -> Link:
             if ASSOCIATIONS[kind].rows:
                 return Link(kind, marker, float(lag))
     raise SpecificationError(
-        f"Cannot use {text!r}: the only option is lag=, a number of 0 or more, and not for shared()."
+        f"Cannot use {text!r}: the only option is lag=, of 0 or more, and not for shared()."
     )

@@ -92,10 +92,8 @@ def learn_cause(
 
     strata, labels, problems = np.ones((len(time), 1)), ["Intercept"], []
     if "strata" in formulas:
-        strata, labels = (
-            formulas["strata"].rows(cohort, subject, time, True),
-            formulas["strata"].labels,
-        )
+        strata = formulas["strata"].rows(cohort, subject, time, True)
+        labels = formulas["strata"].labels
     events = is_own @ strata[: len(cohort)]
     if not is_own.any():
         problems.append(f"no subject has the status {few(spec.status or [name])}")

@@ -200,10 +200,8 @@ class DiscreteEffects:
     def pullback(self, values: Floats, bar: Floats) -> Floats:
         head = len(values) - (self.k - 1) * (self.q + 1)
         sticks = values[len(values) - self.k + 1 :]
-        (points, weights), (by_points, by_weights) = (
-            self.support(self.natural(values)),
-            self.support(bar),
-        )
+        points, weights = self.support(self.natural(values))
+        by_points, by_weights = self.support(bar)
         total = by_points.sum(axis=0)
         by_gaps = np.cumsum((by_points - np.outer(weights, total))[::-1], axis=0)[-2::-1]
         # Shifting every point alike would add a constant here, which the sticks ignore.

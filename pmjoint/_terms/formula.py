@@ -1,4 +1,4 @@
-"""Turns (subject, time) pairs into design rows. Fitting, prediction and simulation all come here."""
+"""Turns (subject, time) pairs into design rows. Fitting, prediction and simulation share it."""
 
 import ast
 import copy

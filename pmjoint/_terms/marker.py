@@ -2,6 +2,7 @@
 
 import ast
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -41,7 +42,7 @@ def _formulas(spec: Marker) -> dict[str, Formula]:
     response = Formula.read(sides.lhs) if hasattr(sides, "lhs") else None
     if response is None or len(response.trees) != 1 or not response.columns:
         raise SpecificationError(
-            f"A marker's formula needs one response, as in 'log(bili) ~ year', not {spec.formula!r}. "
+            f"A marker's formula needs one response, as in 'log(y) ~ t', not {spec.formula!r}. "
             "Put arithmetic inside I(...), and a name with spaces inside backticks."
         )
     formulas = {
@@ -232,14 +233,12 @@ class MarkerModel(Measurement):
         labels = formulas["fixed"].labels[categories is not None :]
         coef, start = layout.add(f"{name}_coef", f"{name}_term", labels), len(layout.rows)
         if categories is not None:
-            gaps = [f"{a}|{b}" for a, b in zip(categories, categories[1:], strict=False)]
+            gaps = [f"{a}|{b}" for a, b in pairwise(categories)]
             layout.add(f"{name}_cutpoints", f"{name}_cutpoint", gaps)
         for suffix in [*FAMILIES[spec.family].parameters(1.0), *["range"] * bool(spec.correlation)]:
             layout.add(f"{name}_{suffix}")
-        own, effects = (
-            np.arange(start, len(layout.rows)),
-            range(q, q + len(formulas["random"].labels)),
-        )
+        own = np.arange(start, len(layout.rows))
+        effects = range(q, q + len(formulas["random"].labels))
         return cls(spec, formulas, categories, name, state, layout, coef, own, effects)
 
     @property

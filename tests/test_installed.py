@@ -1,0 +1,74 @@
+"""The package as users install it, and its limits under a memory cap."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, **options
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_example_runs_from_a_read_only_install(source, tmp_path):
+    site, cache = tmp_path / "site", tmp_path / "cache"
+    package = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+        (package,) = tmp_path.glob("*.whl")
+    elif not (ROOT / ".git").exists():
+        pytest.skip("not a git checkout")
+    python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", site, package)
+    assert (site / "pmjoint" / "py.typed").exists()
+    # Permissions do not stop root, but a file in the cache folder's place does.
+    for module in list(site.rglob("__init__.py")):
+        module.with_name("__pycache__").touch()
+    environment = os.environ | {"PYTHONPATH": str(site), "XDG_CACHE_HOME": str(cache)}
+    environment.pop("NUMBA_CACHE_DIR", None)
+    done = python(ROOT / "examples" / "pbc.py", cwd=tmp_path, env=environment)
+    assert "All checks passed" in done.stdout
+    assert "transplanted_coef[value(bili)]" in done.stdout
+    assert "Compiling" in done.stderr
+    assert sys.platform != "linux" or list(cache.rglob("*.nbi"))
+
+
+CAPPED = """
+import resource
+resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9,) * 2)
+import pytest
+import pmjoint as pj
+from tests.cases import CASES
+from tests.studies import fixed
+
+case = CASES["two markers"]
+model = case.model()
+many = model.with_study(model.simulate(case.truth, 0, subjects=20_000))
+fit, subjects = fixed(many, case.truth), many.study.subjects[["id", "x"]]
+thousands = pj.Fit(many, fit.idata.isel(draw=[0] * 5000))
+for request in (
+    lambda: model.log_likelihood(case.truth, pj.GaussHermite(50)),
+    lambda: many.fit("sampled", draws=5000),
+    lambda: thousands.add_subjects(),
+    lambda: thousands.predict_risk(None, subjects, landmark=0, times=range(99), return_draws=True),
+    lambda: model.simulate(case.truth, subjects=10**9),
+):
+    with pytest.raises(pj.SpecificationError, match="limit|from 1 to"):
+        request()
+at_the_limit = model.log_likelihood(case.truth, pj.MonteCarlo(100_000))
+print((at_the_limit - model.log_likelihood(case.truth)).abs().max())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's memory cap")
+def test_limits_hold_under_a_memory_cap():
+    environment = os.environ | {"NUMBA_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
+    assert float(python("-c", CAPPED, cwd=ROOT, env=environment).stdout) < 0.02
