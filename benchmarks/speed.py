@@ -20,7 +20,8 @@ HERE = Path(__file__).parent
 
 def run(*command, **environment):
     """Return the JSON that a command prints last, and the seconds from its start to its exit."""
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"} | environment
+    # With more threads than cores, the chains of JMbayes2 hold each other up.
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"} | environment
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     began = time.perf_counter()
     done = subprocess.run(

@@ -211,7 +211,7 @@ class Likelihood:
             total, gradient, by_nodes = method(self.shards[0], params, nodes)
         else:
             parts = spread(lambda shard: method(shard, params, nodes), self.shards, cores)
-            total, gradient, by_nodes = map(sum, zip(*parts, strict=True))
+            total, gradient, by_nodes = map(np.add.reduce, zip(*parts, strict=True))
         if rule.pullback is not None:
             gradient += rule.pullback(params, by_nodes.reshape(len(nodes.log_weights), -1))
         return total * self._scale, gradient * self._scale

@@ -119,10 +119,8 @@ def _coordinates(design: Design, priors: Priors, start: Floats) -> Tensor:
     """Create the free variables, and return the vector of coordinates that they make."""
     replaced = {i: r for r in priors.replacements for i in r.positions}
     groups: dict[tuple[str, str, bool], list[int]] = {}
-    for i, ((variable, _), c) in enumerate(
-        zip(design.coordinates, priors.coordinates, strict=True)
-    ):
-        key = (replaced[i].key, "user") if i in replaced else (variable, c.distribution)
+    for i, ((owner, _), c) in enumerate(zip(design.coordinates, priors.coordinates, strict=True)):
+        key = (replaced[i].key, "user") if i in replaced else (owner, c.distribution)
         groups.setdefault((*key, c.smoothed_by >= 0), []).append(i)
     parts: list[Tensor] = []
     order: list[int] = []
@@ -182,7 +180,7 @@ def _replacement(
 def _random_effects(records: Records, params: Tensor, root: Tensor) -> Tensor:
     """Create `re` as mean + B z, given the normal markers alone. Then z has no funnel."""
     n, q = len(records.cohort), records.design.effects.q
-    inverse = pt.linalg.solve_triangular(root, np.eye(q), lower=True)
+    inverse = pt.linalg.solve_triangular(root, pt.eye(q), lower=True)
     precision, shift = (inverse.T @ inverse)[None] + np.zeros((n, 1, 1)), pt.zeros((n, q))
     for name, marker in records.design.markers.items():
         if not isinstance(marker.family, Normal):

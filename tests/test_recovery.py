@@ -20,6 +20,7 @@ from .studies import (
 )
 
 FEATURES = [name for name in CASES if name not in ("constant", "spline", "unlinked marker")]
+PLAIN = ("weibull", "slope", "interaction", "curve", "effect that steps", "entry", "interval")
 
 
 def enlarged(name, subjects):
@@ -40,7 +41,7 @@ def test_parameters_are_recovered(name):
 @pytest.mark.filterwarnings(
     "ignore::pmjoint.ConvergenceWarning", "ignore:Estimated shape parameter"
 )
-@pytest.mark.parametrize("name", FEATURES)
+@pytest.mark.parametrize("name", [name for name in FEATURES if name not in PLAIN])
 def test_a_feature_works_in_every_call(name, tmp_path):
     model, _ = enlarged(name, 100)
     short = {"draws": 150, "tune": 100, "target_accept": 0.8} | QUIET

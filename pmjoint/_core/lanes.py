@@ -53,10 +53,10 @@ register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, 
 register_model(_TableType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _TABLE))
 
 # Routines that only other compiled code calls need no Python entry point, and compile sooner.
-routine: Callable[[Callable[..., Any]], Any] = numba.njit(
+routine: Callable[[Callable[..., Any]], Any] = numba.njit(  # type: ignore[call-overload]
     error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
 )
-entry_point: Callable[[Callable[..., Any]], Any] = numba.njit(
+entry_point: Callable[[Callable[..., Any]], Any] = numba.njit(  # type: ignore[call-overload]
     error_model="numpy", no_cfunc_wrapper=True, nogil=True, cache=True
 )
 
@@ -92,7 +92,7 @@ def _define(function: Any, arguments: tuple[Any, ...], result: Any, emit: Any) -
         return result(*arguments) if fits else None
 
     # numba reads the number of arguments from the typer's signature.
-    typers = {
+    typers: dict[int, Any] = {
         1: lambda a: match(a),
         2: lambda a, b: match(a, b),
         3: lambda a, b, c: match(a, b, c),
@@ -171,8 +171,7 @@ for _index in (types.intp, types.UniTuple(types.intp, 2)):
     _define(operator.setitem, (TABLE, _index, LANES), types.none, _store)
 
 
-@numba.extending.intrinsic
-def table(typingctx: Any, array: Any) -> Any:
+def _table(typingctx: Any, array: Any) -> Any:
     """View a C-ordered array whose last axis is the lanes as a one-column `Table`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -181,6 +180,9 @@ def table(typingctx: Any, array: Any) -> Any:
         return cgutils.make_anonymous_struct(builder, [start, _INT64(1)])
 
     return TABLE(array), emit
+
+
+table: Any = numba.extending.intrinsic(_table)
 
 
 @_primitive((TABLE, types.intp, types.intp), TABLE)

@@ -19,7 +19,7 @@ from .priors import Priors
 from .space import Space
 
 MAX_SAMPLED = 25_000  # subjects times effects, past which "auto" stays marginal
-_MANY_NODES = 60  # past which sampling the effects is the faster
+_MANY_NODES = 200  # past which sampling the effects is the faster
 _TOLERANCE = 0.5  # sds from the mode; warm-up does the rest
 
 

@@ -145,7 +145,7 @@ class Priors:
         import pytensor.tensor as pt
 
         values = pt.vector("coordinates")
-        total = sum(pm.logp(r.variable(), values[r.positions]).sum() for r in others)
+        total: Tensor = sum(pm.logp(r.variable(), values[r.positions]).sum() for r in others)
         gradient = pt.grad(total, values, disconnected_inputs="ignore")
         function, lock = pm.pytensorf.compile([values], [total, gradient]), threading.Lock()
 

@@ -125,7 +125,7 @@ def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterato
     while True:
         if run is None:
             yield (run := draw(options.draws or _DRAWS))
-        shift = accuracy.measure(plan.setting, np.vstack(run.params), cores)
+        shift = accuracy.measure(plan.setting, np.concatenate(run.params), cores)
         yield replace(run, shift=shift.both)
         # Climb each ladder that shares the blame: one rung, or two if it is far out.
         rungs = np.fmin(np.minimum(2 * np.array(shift[:2]), shift.both) / accuracy.TOLERANCE, 2)

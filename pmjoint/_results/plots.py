@@ -200,7 +200,7 @@ def plot_integration(frame: pd.DataFrame) -> Any:
 
 def plot_integrand(frame: pd.DataFrame, subject: Any) -> Any:
     figure, (ax,) = _grid(1)
-    for name, values in np.exp(frame - frame.max()).items():  # type: ignore[attr-defined]
+    for name, values in np.exp(frame - frame.max()).items():
         ax.plot(values, label=name, **({"color": "k", "lw": 2} if name == "product" else {}))
     ax.set(
         xlabel=_text(frame.index.name),

@@ -131,7 +131,7 @@ def check(model: "JointModel", draws: Floats, seed: Seed) -> PredictiveCheck:
         return found
 
     parts = spread(replicate, zip(runs(plan), rng.spawn(len(runs(plan))), strict=True))
-    curves = {}
+    curves: dict[tuple[str, str], tuple[Floats, Floats]] = {}
     for j, (name, (subject, time, y, *_)) in enumerate(records.values.items(), 2):
         simulated = np.sum([[each[j] for each in part] for part in parts], axis=0)
         sums = np.concatenate([[_sums(subject, time, y, edges[name], centres[name])], simulated])

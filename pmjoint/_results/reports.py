@@ -94,7 +94,8 @@ def linear_predictor(fit: "Fit", times: Any, draws: Floats) -> pd.DataFrame:
     records, design = fit.model._records, fit.model._design
     subject, time = np.arange(len(records.cohort)), records.outcomes.end
     if times is not None:
-        subject, time = (x.ravel() for x in np.meshgrid(subject, read_times(times), indexing="ij"))
+        grid = read_times(times)
+        subject, time = np.repeat(subject, len(grid)), np.tile(grid, len(subject))
     predictors = []
     for cause, rows in zip(
         design.causes.values(), design.hazards(records.cohort, subject, time), strict=True

@@ -75,7 +75,7 @@ def incidence[T](
         totals = np.zeros((len(run), steps.max() + 1, causes))
         for i, params in enumerate(draws if len(time) else ()):
             increments = blocks.run(
-                params, rule.nodes(params), slots.SHARES, extra=steps.max() * causes
+                params, rule.nodes(params), slots.SHARES, extra=int(steps.max()) * causes
             )[2]
             np.cumsum(
                 blocks.gather(increments).reshape(len(run), -1, causes), axis=1, out=totals[:, 1:]

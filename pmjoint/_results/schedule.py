@@ -109,7 +109,7 @@ def _censoring(outcomes: Outcomes, model: Ints, given: Any, rng: np.random.Gener
             )
         return np.full(len(model), given, float)
     # An event hid its subject's censoring time, so draw a later one from the Kaplan-Meier curve.
-    steps = product_limit(outcomes.end, 1.0 * (outcomes.cause < 0)[None], outcomes.entry)
+    steps = product_limit(outcomes.end, (outcomes.cause < 0)[None].astype(float), outcomes.entry)
     end = outcomes.end[model]
     level = steps.survival[np.searchsorted(steps.times, end)] * rng.random(len(model))
     drawn = steps.times[

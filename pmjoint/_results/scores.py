@@ -135,7 +135,7 @@ def score(predictions: list[Predictions], design: Design, ci_prob: float) -> Sco
 
         def resample(seed: int, window: _Window = window, order: Ints = order) -> Floats:
             chosen = np.random.default_rng(seed).integers(len(order), size=len(order))
-            return window.estimates(1.0 * np.bincount(chosen, minlength=len(order))[order])
+            return window.estimates(np.bincount(chosen, minlength=len(order))[order].astype(float))
 
         estimate = window.estimates(np.ones(n))
         margin = z * np.ma.masked_invalid(spread(resample, range(_RESAMPLES))).std(axis=0).filled(

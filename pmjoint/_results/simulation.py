@@ -53,7 +53,8 @@ class Simulator:
         )
         planned = np.arange(*cohort.visits.bounds[[run.start, run.stop]])
         owner, time = cohort.visits.subject[planned], cohort.visits.time[planned]
-        self._planned, self._markers = owner - run.start + 1j * time, {}
+        self._planned = owner - run.start + 1j * time
+        self._markers: dict[str, tuple[Any, ...]] = {}
         for name, marker in design.markers.items():
             chosen = plan.measured[name][planned] & (time <= plan.censoring[owner])
             visit, who, when = planned[chosen], owner[chosen], time[chosen]
@@ -62,7 +63,7 @@ class Simulator:
             self._markers[name] = visit, when, rows, *options, marker.gaps(cohort, who, when)
         # Events go unlabelled, or are found only at a visit, as often as in the study.
         _, after, end, cause = records.outcomes
-        events = max((cause >= 0).sum(), 1)
+        events = max(int((cause >= 0).sum()), 1)
         self._unknown = (cause == len(design.causes)).sum() / events
         self._vague = (after < end).sum() / events
 
@@ -144,7 +145,7 @@ def simulate(
     rng, records, design = np.random.default_rng(seed), model._records, model._design
     plan = schedule.plan(design, model.study, records.outcomes, rng, subjects, visits, censoring)
     parts = [Simulator(records, plan, run).draw(params, rng) for run in runs(plan)]
-    after, end, cause = (np.concatenate([part[i] for part in parts]) for i in range(3))  # type: ignore[misc]
+    after, end, cause = (np.concatenate([part[i] for part in parts]) for i in range(3))
     cohort, names = plan.cohort, plan.cohort.names
 
     frame, owner = cohort.visits.frame.copy(), cohort.visits.subject
@@ -152,7 +153,8 @@ def simulate(
     if len(set(targets)) != len(design.markers) or len(targets) != len(design.markers):
         raise SpecificationError("To simulate, each marker's response must be a column of its own.")
     for (name, marker), target in zip(design.markers.items(), targets, strict=True):
-        visit, y = (np.concatenate([part.values[name][i] for part in parts]) for i in range(2))
+        visit = np.concatenate([part.values[name][0] for part in parts])
+        y = np.concatenate([part.values[name][1] for part in parts])
         frame[target] = pd.Series(_raw(marker, y, *marker.limits(cohort, visit)), visit)
     # A subject with covariates in the visits needs one row, however early the event.
     has_covariates = bool(design.columns & set(frame) - {names.id, names.time, *targets})
@@ -182,7 +184,8 @@ def _raw(marker: MarkerModel, y: Floats, lower: Floats, upper: Floats) -> Any:
     """Turn values of the response into values of its column."""
     if marker.categories is not None:
         return pd.Categorical.from_codes(y.astype(int), pd.Index(marker.categories), ordered=True)
-    raw = invert(*marker.response.trees.values(), y)
+    (tree,) = marker.response.trees.values()
+    raw = invert(tree, y)
     if not np.isfinite(raw).all():
         raise SpecificationError(
             f"Cannot work out the column from simulated values of '{marker.response}'. "

@@ -157,7 +157,8 @@ def load(path: str | os.PathLike[str]) -> "Fit":
 
 def _read_model(tree: xr.DataTree) -> JointModel:
     fields = json.loads(tree.attrs.pop("pmjoint_model"), object_hook=_restored)
-    names = Names(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields["names"].items()})
+    labels = {key: tuple(fields["names"][key]) for key in ("censored", "unknown")}
+    names = Names(**fields["names"] | labels)
     study = None
     if _TABLES[0] in tree.children:
         visits, subjects = (_read_table(tree.children[name]) for name in _TABLES)

@@ -21,7 +21,7 @@ class Table(pd.DataFrame):
         table._picture, table._extras = picture, extras
         return table
 
-    def plot(self) -> Any:  # type: ignore[override]
+    def plot(self) -> Any:
         from . import plots  # matplotlib is slow to import
 
         return getattr(plots, self._picture)(pd.DataFrame(self), **self._extras)

@@ -111,7 +111,7 @@ def learn_cause(
         "formulas": {key: formula.state for key, formula in formulas.items()},
         "knots": _knots(spec, outcomes, is_own),
         "root": root,
-        "log_rate": float(np.log(max(is_own.sum(), 0.5) / exposure)),
+        "log_rate": float(np.log(max(int(is_own.sum()), 0.5) / exposure)),
         "count": int(is_own.sum()),
         "problems": [f"In hazard {name!r}, {problem}." for problem in problems + redundant],
     }

@@ -147,7 +147,7 @@ class Formula:
         return self.evaluate(frame, cohort.ids[subject])
 
     def _materialise(self, frame: pd.DataFrame, transforms: dict[str, Any]) -> Any:
-        spec = ModelSpec(self.terms, na_action="ignore", output="numpy", transform_state=transforms)  # type: ignore[arg-type]
+        spec = ModelSpec(self.terms, na_action="ignore", output="numpy", transform_state=transforms)
         data = frame.assign(**dict.fromkeys(self.special, 1.0))
         try:
             with np.errstate(all="ignore"):

@@ -103,7 +103,7 @@ def decorrelate(columns: Floats, labels: Sequence[str]) -> tuple[Floats, list[st
         return root * np.sign(np.diag(root))[:, None], []
     j = int(redundant.argmax())
     shares = np.abs(np.linalg.solve(root[:j, :j], root[:j, j])) * norms[:j]
-    partners = [labels[i] for i in np.flatnonzero(shares > 1e-6 * norms[j])]
+    partners = [labels[i] for i in range(j) if shares[i] > 1e-6 * norms[j]]
     is_constant = set(partners) <= {"Intercept"}
     problem = "is constant" if is_constant else f"is collinear with {few(partners)}"
     return np.diag(np.where(norms > 0, norms, 1.0)), [f"{labels[j]!r} {problem}"]
