@@ -119,7 +119,8 @@ def fixed(model, params):
     return pj.Fit(model, xr.DataTree.from_dict({"posterior": xr.Dataset(posterior)}))
 
 
-def assert_recovers(result, truth, limit=4.0):
+def assert_recovers(result, truth, limit=4.5):
+    # Some 400 estimates are checked in all, so the limit is a simultaneous one.
     z = ((result.params - pd.Series(truth)) / result.standard_errors).dropna()
     assert len(z) == len(truth)
     assert z.abs().max() < limit, z.round(1).to_dict()

@@ -80,7 +80,8 @@ def _curves(
         ax.set(xlabel="time", ylabel=ylabel)
     if ax.get_legend_handles_labels()[0]:
         title = f"first {_MOST_CURVES} of {len(groups):,}" if len(groups) > _MOST_CURVES else None
-        ax.legend(frameon=False, fontsize="small", title=title)
+        entries = ax.get_legend_handles_labels()
+        ax.figure.legend(*entries, frameon=False, title=title, loc="outside right center")
     return ax.figure
 
 
@@ -261,6 +262,7 @@ def plot_posteriors(draws: dict[str, pd.DataFrame]) -> Any:
             ax.plot(*az.kde(frame[row].to_numpy())[:2], label=label)
         ax.set_title(_text(row), fontsize="medium")
         ax.set_yticks([])
+        ax.locator_params("x", nbins=4)
     figure.legend(
         *ax.get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=2
     )
