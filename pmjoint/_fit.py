@@ -137,12 +137,13 @@ class Fit:
 
     def add_subjects(self, random_seed: Seed = 0) -> Self:
         """Add `re` and the `log_likelihood` group to `idata` if need be, and return the fit."""
-        self._add_subjects(self._likelihood, CORES, random_seed)
+        self._add_subjects(None, CORES, random_seed)
         return self
 
-    def _add_subjects(self, likelihood: Likelihood, cores: int, seed: Seed) -> None:
+    def _add_subjects(self, likelihood: Likelihood | None, cores: int, seed: Seed) -> None:
         model, params = self.model, self._params
         posterior.refuse_too_many(params, len(model.study) * (1 + model._design.effects.q))
+        likelihood = likelihood or self._likelihood
         if "re" not in self.idata["posterior"]:
             self.idata["posterior"]["re"] = posterior.by_subject(
                 model, posterior.effects(likelihood, params, cores, seed)

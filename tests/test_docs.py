@@ -11,7 +11,10 @@ from nbclient import NotebookClient
 ROOT = Path(__file__).parents[1]
 FIRST = ROOT / "docs" / "index.md"
 
-pytestmark = pytest.mark.filterwarnings("ignore:Estimated shape parameter")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Estimated shape parameter",
+    "ignore:Dataset.to_array:FutureWarning",  # raised inside ArviZ
+)
 
 
 def blocks(page):
