@@ -238,7 +238,7 @@ BAD = {
     "infinite value": (edit(VISITS, "bili", 2, np.inf), SUBJECTS, "'bili' is infinite"),
     "log of 0": (edit(VISITS, "bili", 2, 0.0), SUBJECTS, r"log\(bili\).*subjects 2"),
     "follow-up changes": (edit(LONG, "years", 3, 15.0), None, "'years'.*changes for subjects 2"),
-    "status changes": (edit(LONG, "status", 3, "dead"), None, "'status'.*changes for subjects 2"),
+    "status changes": (edit(LONG, "status", 3, "dead"), None, "subjects 2.*has 'alive', 'dead'"),
     "tables disagree": (VISITS.assign(age=50.0), SUBJECTS, "'age' is in both tables"),
     "column twice": (
         pd.concat([VISITS, VISITS["bili"]], axis=1),

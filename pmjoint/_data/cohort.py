@@ -272,5 +272,8 @@ def _one_each(column: pd.Series, subject: Ints, ids: pd.Index) -> pd.Series:
     codes = pd.factorize(column)[0]
     first = np.unique(subject, return_index=True)[1]
     problem = f"Column {column.name!r} must be the same in all of a subject's rows, but changes"
-    col.refuse(codes != codes[first][subject], ids[subject], problem)
+    differs = codes != codes[first][subject]
+    if differs.any():
+        found = few(column[subject == subject[differs.argmax()]])
+        col.refuse(differs, ids[subject], problem, f"The first of them has {found}.")
     return column.take(first).reset_index(drop=True)
