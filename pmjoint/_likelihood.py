@@ -19,7 +19,7 @@ from ._design import Design, read_outcomes
 from ._integration import FINE_TIME_NODES, Integration
 from ._terms.cause import Outcomes
 from ._terms.effects import DiscreteEffects, Rule
-from ._terms.marker import Values
+from ._terms.measurement import Values
 from ._threads import CORES, split, spread
 from ._typing import Floats, Ints
 

@@ -23,8 +23,9 @@ from ._inference.space import unmixing
 from ._integration import Integration
 from ._likelihood import Records
 from ._terms.effects import NormalEffects
-from ._terms.families import Normal, Ordinal
-from ._terms.marker import MarkerModel, Values
+from ._terms.families import Normal
+from ._terms.marker import MarkerModel
+from ._terms.measurement import Values
 from ._typing import Floats, Ints, Tensor
 
 if TYPE_CHECKING:
@@ -231,9 +232,7 @@ def _observe(
 ) -> None:
     rows = marker.trajectory(records.cohort, values.subject, values.time)
     u = _predictor(rows, values.subject, factors, effects) + values.offset
-    a, b = marker.arguments(params)
-    if isinstance(marker.family, Ordinal):
-        a = a[0]
+    a, b = marker.family.arguments(params, marker.own)
     if marker.spec.correlation:
         rho = pt.exp(-marker.gaps(records.cohort, values.subject, values.time) / b)
         u, a = u + rho * pt.roll(values.y - u, 1), a * pt.sqrt(1 - rho**2)

@@ -1,13 +1,13 @@
 """What users write to specify a model. These records know nothing of any data."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from ._data.study import as_labels
-from ._errors import SpecificationError, check_count, choose
+from ._errors import SpecificationError, check_count, choose, few
 from ._terms.baselines import BASELINES
 from ._terms.families import FAMILIES
 
@@ -53,12 +53,14 @@ class Marker:
         family = choose(FAMILIES, self.family, "family")
         if self.correlation is not None:
             choose({"ar1": None}, self.correlation, "correlation")
-        if (self.trials is not None) != (self.family == "binomial"):
-            raise SpecificationError("family='binomial' needs `trials=`, and no other takes it.")
-        if self.offset is not None and not family.takes_offset:
-            raise SpecificationError("Only 'poisson' and 'negative_binomial' take an `offset=`.")
-        if (self.has_limits or self.correlation) and self.family != "normal":
-            raise SpecificationError("Detection limits and `correlation=` need family='normal'.")
+        for option in (field.name for field in fields(self) if field.kw_only):
+            if getattr(self, option) is not None and option not in family.options:
+                takers = [name for name, other in FAMILIES.items() if option in other.options]
+                raise SpecificationError(
+                    f"A {self.family} marker takes no `{option}=`. That is for {few(takers)}."
+                )
+        if "trials" in family.options and self.trials is None:
+            raise SpecificationError(f"A {self.family} marker needs `trials=`.")
         if self.has_limits and self.correlation:
             raise SpecificationError(
                 "A marker can have detection limits or serial correlation, but not both. "

@@ -12,7 +12,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from .._data.study import Study
 from .._errors import DataError
-from .._terms.marker import read_expression
+from .._terms.measurement import read_expression
 from .._typing import Floats
 from . import questions
 from .risks import EVENT_FREE

@@ -19,8 +19,8 @@ from .._integration import GRID_DIRECTIONS
 from .._likelihood import Records
 from .._terms.cause import Outcomes
 from .._terms.effects import DiscreteEffects, Rule
-from .._terms.families import Normal
-from .._terms.marker import MarkerModel, Values
+from .._terms.marker import MarkerModel
+from .._terms.measurement import Values
 from .._threads import CORES, split
 from .._typing import Floats
 
@@ -155,9 +155,7 @@ def rule(design: Design) -> Rule:
         c.link.marker for cause in design.causes.values() for c in cause.coefficients if c.link
     }
     directions = sum(
-        len(m.effects)
-        for name, m in design.markers.items()
-        if name in linked or not isinstance(m.family, Normal) or m.spec.has_limits
+        len(m.effects) for name, m in design.markers.items() if name in linked or not m.is_exact
     )
     if directions > GRID_DIRECTIONS:
         points, log_weights = sobol(1024, effects.q, 0)[..., 0], np.full(1024, -np.log(1024))

@@ -8,7 +8,6 @@ import pandas as pd
 from .._core.shard import Shard
 from .._core.terms import factors
 from .._errors import choose
-from .._terms.families import Normal
 from .._typing import Floats
 from .conditional import cumulative_hazard
 from .incidence import product_limit
@@ -28,9 +27,7 @@ def _marker_table(fit: "Fit", draws: Floats) -> pd.DataFrame:
         effects, parts = means(params), []
         for (marker, values), each in zip(markers, rows, strict=True):
             u = each.predictor(factors(params), effects)
-            mean, variance = marker.family.moments(
-                u + values.offset, values.n, *marker.arguments(params)
-            )
+            mean, variance = marker.moments(params, u + values.offset, values.n)
             parts.append(np.broadcast_arrays(u, mean, variance))
         return np.hstack(parts)
 
@@ -42,7 +39,7 @@ def _marker_table(fit: "Fit", draws: Floats) -> pd.DataFrame:
                 "marker": marker.name,
                 "time": v.time,
                 "value": v.y,
-                "at_limit": (v.n != 0) & isinstance(marker.family, Normal),
+                "at_limit": (v.n != 0) & marker.spec.has_limits,
             }
         )
         for marker, v in markers

@@ -13,8 +13,10 @@ from .._data.study import Study
 from .._errors import SpecificationError, check_count
 from .._likelihood import Records
 from .._spec import Discrete, Hazard, Marker
+from .._terms.families import FAMILIES
 from .._terms.language import invert
-from .._terms.marker import MarkerModel, response_columns
+from .._terms.marker import MarkerModel
+from .._terms.measurement import response_columns
 from .._threads import split
 from .._typing import Floats, Ints, Seed
 from . import schedule
@@ -235,9 +237,7 @@ def simulate_study(
     frame[time] = np.repeat(times, len(frame) // len(times))
     for name, spec in read_specification(markers, hazards)[0].items():
         levels = 1 + sum(key.startswith(f"{name}_cutpoints[") for key in dict(params))
-        value = (
-            np.arange(len(frame)) % levels if levels > 1 else 0.5 if spec.family == "beta" else 1.0
-        )
+        value = np.arange(len(frame)) % levels if levels > 1 else FAMILIES[spec.family].example
         frame[response_columns(spec)] = np.reshape(value, (-1, 1)) * np.ones((len(frame), 1))
     names = {
         "id": "id",

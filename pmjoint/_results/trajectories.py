@@ -57,7 +57,7 @@ def _new_values(
     effects: Floats,
 ) -> Floats:
     """Draw a new value for each predictor in u, shape (draws, subjects, times)."""
-    a, b = marker.arguments(params)
+    a, b = marker.family.arguments(params, marker.own)
     rho, shift = np.zeros((1, len(run), 1)), np.zeros((1, len(run), 1))
     values = records.values_of(marker.name, run)
     if marker.spec.correlation and len(values.y):
@@ -91,7 +91,7 @@ def predict(records: Records, draws: Floats, times: Any, ci_prob: float) -> Tabl
         for name, marker in design.markers.items():
             rows = marker.trajectory(cohort, subject, time).take(slice(None), subject - run.start)
             u = np.broadcast_to(rows.predictor(factors(params), effects), (len(params), len(time)))
-            mean = marker.family.moments(u, _trials(marker), *marker.arguments(params))[0]
+            mean = marker.moments(params, u, _trials(marker))[0]
             new = _new_values(
                 records, marker, run, grid, u.reshape(len(u), len(run), -1), params, effects
             )
@@ -123,9 +123,7 @@ def population(design: Design, covariates: Any, draws: Floats, times: Any, ci_pr
                 sd = np.linalg.norm(loadings @ design.effects.root(params)[marker.effects], axis=1)
                 spreads, weights = z * sd, np.exp(log_weights)
             u = x @ params[marker.coef] + spreads
-            means.append(
-                weights @ marker.family.moments(u, _trials(marker), *marker.arguments(params))[0]
-            )
+            means.append(weights @ marker.moments(params, u, _trials(marker))[0])
         keys = {design.names.id: subject, "marker": name, "time": time}
         frames.append(pd.DataFrame(keys | summarise(np.array(means), ci_prob)))
     frame = with_covariates(pd.concat(frames, ignore_index=True), profiles, design.names.id)

@@ -1,6 +1,7 @@
 """The distributions of markers. A family is one class here, and an entry in `FAMILIES`."""
 
 from functools import cache
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import numba
@@ -9,7 +10,7 @@ from scipy.special import expit, logit
 
 from .._core.lanes import DENSITY, Lanes, exp, log, where
 from .._core.special import log_cdf, log_gamma, logistic
-from .._typing import Bools, Floats, Tensor
+from .._typing import Bools, Floats, Ints, Tensor
 from .parameters import Coordinate, half_normal, log_normal
 
 type Density = tuple[Lanes, Lanes, Lanes, Lanes, Lanes]
@@ -23,7 +24,9 @@ class Family:
     """
 
     needs: ClassVar[str] = "numbers"
-    takes_offset: ClassVar[bool] = False
+    example: ClassVar[float] = 1.0  # a value that it allows
+    options: ClassVar[tuple[str, ...]] = ()  # the keywords of `Marker` that it takes
+    has_levels: ClassVar[bool] = False  # values are ordered levels, and there is no intercept
 
     @staticmethod
     def density(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
@@ -44,6 +47,23 @@ class Family:
     def parameters(self, spread: float) -> dict[str, Coordinate]:
         """Name a and b, and give their default priors."""
         return {}
+
+    def variables(self, levels: list[Any]) -> dict[str, tuple[str | None, list[str]]]:
+        """Name its variables, each with any dimension and the labels along it."""
+        return dict.fromkeys(self.parameters(1.0), (None, []))
+
+    def priors(self, spread: float, own: Ints, centre: dict[int, float]) -> list[Coordinate]:
+        """Give the priors at the positions `own`. `centre` makes the mean of u, if `has_levels`."""
+        return list(self.parameters(spread).values())
+
+    def columns(self, y: Floats, own: Ints) -> list[tuple[int, Floats, int]]:
+        """Describe a (0) and b (1) in `density` as sums of columns, each times a parameter."""
+        return [(which, np.ones(len(y)), position) for which, position in enumerate(own)]
+
+    def arguments(self, params: Any, own: Ints) -> tuple[Any, Any]:
+        """Pick a and b from parameters (..., P), shaped to go with (..., rows)."""
+        a, b = [params[..., position, None] for position in own] + [None] * (2 - len(own))
+        return a, b
 
     def moments(self, u: Floats, n: Floats, a: Floats, b: Floats) -> tuple[Floats, Floats]:
         mean = self.mean(u, n)
@@ -83,6 +103,8 @@ def addresses(family: Family) -> tuple[int, int]:
 
 class Normal(Family):
     """The kernel integrates these values exactly, so `density` serves only censored ones."""
+
+    options = ("lower_limit", "upper_limit", "correlation")
 
     @staticmethod
     def density(u: Lanes, y: Lanes, side: Lanes, sigma: Lanes, b: Lanes) -> Density:
@@ -176,6 +198,7 @@ class Bernoulli(Family):
 
 class Binomial(Bernoulli):
     needs = "whole numbers from 0 to the number of trials"
+    options = ("trials",)
 
     @staticmethod
     def normaliser(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
@@ -185,7 +208,7 @@ class Binomial(Bernoulli):
 
 class Poisson(Family):
     needs = "whole numbers, 0 or more"
-    takes_offset = True
+    options = ("offset",)
 
     @staticmethod
     def density(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
@@ -290,6 +313,7 @@ class Gamma(Family):
 
 class Beta(Family):
     needs = "numbers strictly between 0 and 1"
+    example = 0.5
 
     @staticmethod
     def density(u: Lanes, y: Lanes, n: Lanes, precision: Lanes, b: Lanes) -> Density:
@@ -340,6 +364,8 @@ class Ordinal(Family):
     cutpoints, with shape (..., 1, cutpoints).
     """
 
+    has_levels = True
+
     @staticmethod
     def density(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
         has_below, has_above = y > 0.0, y < n
@@ -355,6 +381,25 @@ class Ordinal(Family):
     def typical(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float]:
         return 0.0, 2.0
 
+    def variables(self, levels: list[Any]) -> dict[str, tuple[str | None, list[str]]]:
+        return {"cutpoints": ("cutpoint", [f"{a}|{b}" for a, b in pairwise(levels)])}
+
+    def priors(self, spread: float, own: Ints, centre: dict[int, float]) -> list[Coordinate]:
+        centred = {position: -mean for position, mean in centre.items()} | {own[0]: 1.0}
+        first = Coordinate("Normal", 0.0, 5.0, "first ~ Normal(0, 5), centred", centred)
+        gap = log_normal(1.5, 1.0)._replace(note="gaps ~ LogNormal(0.4, 1)", fixed=True)
+        return [first, *(gap._replace(combination={p: 1.0, p - 1: -1.0}) for p in own[1:])]
+
+    def columns(self, y: Floats, own: Ints) -> list[tuple[int, Floats, int]]:
+        return [
+            (which, 1.0 * (y == level), position)
+            for j, position in enumerate(own)
+            for which, level in enumerate((j + 1, j))
+        ]
+
+    def arguments(self, params: Any, own: Ints) -> tuple[Any, Any]:
+        return params[..., None, own], None
+
     def moments(self, u: Floats, n: Floats, a: Floats, b: Floats) -> tuple[Floats, Floats]:
         above = expit(u[..., None] - a)
         mean = above.sum(axis=-1)
@@ -366,7 +411,7 @@ class Ordinal(Family):
     def observe(
         self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
     ) -> Any:
-        return pm.OrderedLogistic(name, eta=u, cutpoints=a, compute_p=False, observed=y.astype(int))
+        return pm.OrderedLogistic(name, u, a[0], compute_p=False, observed=y.astype(int))
 
 
 FAMILIES: dict[str, Family] = {

@@ -1,164 +1,35 @@
-"""One marker's submodel: its values, design rows and priors."""
+"""One marker's submodel: its design rows, the kernel's rows for its values, and its priors."""
 
 import ast
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from scipy.linalg import solve_banded
 
 from .._core import layout as slots
 from .._core.terms import Rows, Term, compress
 from .._data import columns as col
 from .._data.cohort import Cohort
-from .._errors import DataError, SpecificationError, few
+from .._errors import SpecificationError
 from .._spec import Marker
 from .._typing import Floats, Ints
-from .families import FAMILIES, Family, Normal, Ordinal, addresses
+from .families import FAMILIES, Normal, addresses
 from .formula import Formula
-from .language import parse
+from .measurement import Measurement, Values, ordered_levels, read_formulas
 from .parameters import WIDE, Coordinate, Layout, decorrelate, log_normal
-
-_OPTIONS = {"trials": 1.0, "offset": 0.0, "lower_limit": -np.inf, "upper_limit": np.inf}
-
-
-class Values(NamedTuple):
-    """A marker's observed values, in order of subject and time."""
-
-    subject: Ints
-    time: Floats
-    y: Floats
-    n: Floats  # trials, the side of a detection limit, or the highest ordinal level
-    offset: Floats
-
-    def take(self, index: Any) -> "Values":
-        return Values(*(column[index] for column in self))
-
-
-def _formulas(spec: Marker) -> dict[str, Formula]:
-    sides = parse(spec.formula)
-    response = Formula.read(sides.lhs) if hasattr(sides, "lhs") else None
-    if response is None or len(response.trees) != 1 or not response.columns:
-        raise SpecificationError(
-            f"A marker's formula needs one response, as in 'log(y) ~ t', not {spec.formula!r}. "
-            "Put arithmetic inside I(...), and a name with spaces inside backticks."
-        )
-    formulas = {
-        "response": response,
-        "fixed": Formula.read(sides.rhs),
-        "random": Formula.read(parse(spec.random)),
-    }
-    for option in _OPTIONS:
-        if isinstance(text := getattr(spec, option), str):
-            formulas[option] = Formula.expression(text)
-    return formulas
-
-
-def response_columns(spec: Marker) -> list[str]:
-    return _formulas(spec)["response"].columns
-
-
-@dataclass(frozen=True, eq=False)
-class Measurement:
-    """How a marker's values are read from visits."""
-
-    spec: Marker
-    formulas: dict[str, Formula]
-    categories: list[Any] | None  # an ordinal marker's levels
-
-    @property
-    def family(self) -> Family:
-        return FAMILIES[self.spec.family]
-
-    @property
-    def response(self) -> Formula:
-        return self.formulas["response"]
-
-    def frame(self, cohort: Cohort) -> pd.DataFrame:
-        """Read the response's columns at the visits where it was observed, indexed by visit."""
-        visits, frame = cohort.visits, {}
-        ids, known = cohort.ids[visits.subject], cohort.known(visits)
-        for name in self.response.columns:
-            column = col.require(visits.frame, name, "visits").where(known)
-            levels = self.categories or self.response.state["levels"].get(name)
-            frame[name] = (
-                col.read_factor(column, levels) if levels else col.read_numbers(column, ids)
-            )
-        observed = pd.DataFrame(frame).dropna()
-        untimed = col.require(visits.frame, cohort.names.time, "visits").isna().to_numpy()
-        problem = f"Column {cohort.names.time!r} is missing"
-        col.refuse(untimed[observed.index], ids[observed.index], problem)
-        return observed
-
-    def option(self, name: str, cohort: Cohort, visit: Ints) -> Floats:
-        """Evaluate trials, an offset or a limit. It may be empty at visits without a value."""
-        if name not in self.formulas:
-            given = getattr(self.spec, name)
-            return np.full(len(visit), _OPTIONS[name] if given is None else float(given))
-        subject, time = cohort.visits.subject[visit], cohort.visits.time[visit]
-        columns, ids = {}, cohort.ids[subject]
-        for needed in self.formulas[name].columns:
-            table, column = cohort.sources(needed)[-1]
-            rows = visit if table is cohort.visits else table.rows_at(subject, time, True)
-            columns[needed] = col.read_numbers(column.take(rows), ids)
-            col.refuse(np.isnan(columns[needed]), ids, f"Column {needed!r} is missing")
-        return self.formulas[name].evaluate(pd.DataFrame(columns, range(len(ids))), ids)[:, 0]
-
-    def limits(self, cohort: Cohort, visit: Ints) -> tuple[Floats, Floats]:
-        return self.option("lower_limit", cohort, visit), self.option("upper_limit", cohort, visit)
-
-    def read(self, cohort: Cohort) -> Values:
-        frame = self.frame(cohort)
-        visit = frame.index.to_numpy()
-        subject, time = cohort.visits.subject[visit], cohort.visits.time[visit]
-        ids = cohort.ids[subject]
-        n = self.option("trials", cohort, visit)
-        if self.categories is not None:
-            y = frame.iloc[:, 0].cat.codes.to_numpy(float)
-            return Values(subject, time, y, n * (len(self.categories) - 1), 0 * y)
-        if isinstance(self.family, Normal):
-            frame, n = self._censor(frame, *self.limits(cohort, visit), ids)
-        y = self.response.evaluate(frame, ids)[:, 0]
-        bad = ~self.family.allows(y, n)
-        problem = f"A {self.spec.family} marker needs {self.family.needs}, but '{self.response}'"
-        col.refuse(bad, ids, f"{problem} is {few(y[bad][:100])}")
-        return Values(subject, time, y, n, self.option("offset", cohort, visit))
-
-    def _censor(
-        self, frame: pd.DataFrame, lower: Floats, upper: Floats, ids: Any
-    ) -> tuple[pd.DataFrame, Floats]:
-        """Move values beyond a limit to it, and mark the side, on the response's scale."""
-        if not self.spec.has_limits:
-            return frame, np.zeros(len(frame))
-        if frame.shape[1] != 1:
-            raise SpecificationError("Detection limits need a response of one column.")
-        col.refuse(lower >= upper, ids, "The lower limit is not below the upper")
-        raw = frame.iloc[:, 0].to_numpy()
-        side = 1.0 * (raw >= upper) - (raw <= lower)
-        frame = frame.clip(lower[:, None], upper[:, None])
-        inward = frame - side[:, None] * 1e-6 * (frame.abs() + 1e-6)
-        change = self.response.evaluate(frame, ids) - self.response.evaluate(inward, ids)
-        return frame, np.sign(change[:, 0])
-
-
-def read_expression(text: str, cohort: Cohort) -> Values:
-    """Read a column of the visits, or an expression of them, wherever it is not missing."""
-    response = Formula.expression(text).restore({"levels": {}})
-    return Measurement(Marker(text), {"response": response}, None).read(cohort)
 
 
 def learn_marker(name: str, spec: Marker, cohort: Cohort, end: Floats) -> dict[str, Any]:
     """Work out what the model takes from the data: encodings, and scales for the priors."""
     formulas = {
         key: f.restore({"levels": dict.fromkeys(f.columns), "changing": []})
-        for key, f in _formulas(spec).items()
+        for key, f in read_formulas(spec).items()
     }
     response, categories = formulas["response"], None
     (tree,) = response.trees.values()
-    if spec.family == "ordinal":
-        categories = _ordinal_levels(tree, cohort)
+    if FAMILIES[spec.family].has_levels:
+        categories = ordered_levels(tree, cohort)
     elif any(isinstance(getattr(node, "value", None), str) for node in ast.walk(tree)):
         columns = {c: col.require(cohort.visits.frame, c, "visits") for c in response.columns}
         response.state["levels"] |= {c: col.read_levels(v, False) for c, v in columns.items()}
@@ -198,24 +69,6 @@ def learn_marker(name: str, spec: Marker, cohort: Cohort, end: Floats) -> dict[s
     }
 
 
-def _ordinal_levels(tree: ast.expr, cohort: Cohort) -> list[Any]:
-    if not isinstance(tree, ast.Name):
-        raise SpecificationError("An ordinal marker's response is a column, as it stands.")
-    column = col.require(cohort.visits.frame, tree.id, "visits")
-    levels = col.read_levels(column, True)
-    if levels and not getattr(column.dtype, "ordered", False):
-        raise DataError(
-            f"Column {tree.id!r} holds {few(levels)}, in no stated order. Convert it to numbers, "
-            "or with pd.Categorical(..., categories=[...], ordered=True)."
-        )
-    levels = levels or sorted(col.plain(column.dropna()).unique().tolist())
-    if not 2 <= len(levels) <= 50:
-        raise DataError(
-            f"An ordinal marker needs 2 to 50 levels, and {tree.id!r} has {len(levels)}."
-        )
-    return levels
-
-
 @dataclass(frozen=True, eq=False)
 class MarkerModel(Measurement):
     name: str
@@ -228,15 +81,14 @@ class MarkerModel(Measurement):
     @classmethod
     def create(cls, name: str, spec: Marker, state: dict[str, Any], layout: Layout, q: int) -> Self:
         """Add the marker's parameters to `layout`. Its effects follow `q` others."""
-        formulas = {k: f.restore(state["formulas"][k]) for k, f in _formulas(spec).items()}
+        formulas = {k: f.restore(state["formulas"][k]) for k, f in read_formulas(spec).items()}
         categories = state["categories"]
         labels = formulas["fixed"].labels[categories is not None :]
         coef, start = layout.add(f"{name}_coef", f"{name}_term", labels), len(layout.rows)
-        if categories is not None:
-            gaps = [f"{a}|{b}" for a, b in pairwise(categories)]
-            layout.add(f"{name}_cutpoints", f"{name}_cutpoint", gaps)
-        for suffix in [*FAMILIES[spec.family].parameters(1.0), *["range"] * bool(spec.correlation)]:
-            layout.add(f"{name}_{suffix}")
+        for suffix, (dim, rows) in FAMILIES[spec.family].variables(categories or []).items():
+            layout.add(f"{name}_{suffix}", dim and f"{name}_{dim}", rows)
+        if spec.correlation:
+            layout.add(f"{name}_range")
         own = np.arange(start, len(layout.rows))
         effects = range(q, q + len(formulas["random"].labels))
         return cls(spec, formulas, categories, name, state, layout, coef, own, effects)
@@ -244,6 +96,11 @@ class MarkerModel(Measurement):
     @property
     def parts(self) -> list[Formula]:
         return [self.formulas["fixed"], self.formulas["random"]]
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the kernel integrates its values without nodes."""
+        return isinstance(self.family, Normal) and not self.spec.has_limits
 
     @property
     def effect_scales(self) -> Floats:
@@ -286,7 +143,11 @@ class MarkerModel(Measurement):
             return Term(slot, column, one, one)
 
         rows = self.trajectory(cohort, values.subject, values.time)
-        rows = rows.plus(data(slots.WEIGHT, ones), *self._parameter_terms(values))
+        arguments = [
+            Term((slots.FIRST, slots.SECOND)[which], column, position, one)
+            for which, column, position in self.family.columns(values.y, self.own)
+        ]
+        rows = rows.plus(data(slots.WEIGHT, ones), *arguments)
         groups, other = [], np.arange(len(ones))
         if isinstance(self.family, Normal):
             exact, other = np.flatnonzero(values.n == 0), np.flatnonzero(values.n)
@@ -304,19 +165,6 @@ class MarkerModel(Measurement):
             groups.append(rows.take(other, values.subject[other]))
         return groups
 
-    def _parameter_terms(self, values: Values) -> list[Term]:
-        one, pair = self.layout.one, (slots.FIRST, slots.SECOND)
-        if not isinstance(self.family, Ordinal):
-            return [
-                Term(s, np.ones(len(values.y)), p, one)
-                for s, p in zip(pair, self.own, strict=False)
-            ]
-        return [
-            Term(slot, 1.0 * (values.y == j + below), position, one)
-            for j, position in enumerate(self.own)
-            for slot, below in zip(pair, (1, 0), strict=True)
-        ]
-
     def gaps(self, cohort: Cohort, subject: Ints, time: Floats) -> Floats:
         """Return the time since the subject's last value, which is endless for the first."""
         gaps = np.where(np.diff(subject, prepend=-1), 1e100, np.diff(time, prepend=0))
@@ -326,18 +174,15 @@ class MarkerModel(Measurement):
         col.refuse((gaps == 0) & bool(self.spec.correlation), cohort.ids[subject], problem)
         return gaps
 
-    def arguments(self, params: Any) -> tuple[Any, Any]:
-        """Pick the family's a and b from parameters (..., P), shaped to go with (..., rows)."""
-        if isinstance(self.family, Ordinal):
-            return params[..., None, self.own], None
-        a, b = [params[..., position, None] for position in self.own] + [None] * (2 - len(self.own))
-        return a, b
+    def moments(self, params: Floats, u: Floats, n: Floats) -> tuple[Floats, Floats]:
+        """Return the mean and variance of a value, given its predictor u."""
+        return self.family.moments(u, n, *self.family.arguments(params, self.own))
 
     def draw(
         self, rng: np.random.Generator, params: Floats, u: Floats, n: Floats, gaps: Floats
     ) -> Floats:
         """Draw values around the predictors u. `gaps` are as the method of that name gives them."""
-        a, b = self.arguments(params)
+        a, b = self.family.arguments(params, self.own)
         if not self.spec.correlation:
             return np.asarray(self.family.draw(rng, u, n, a, b), float)
         rho = np.exp(-gaps / b)
@@ -354,10 +199,6 @@ class MarkerModel(Measurement):
             Coordinate("Normal", mean, WIDE * spread, note, dict(zip(self.coef, row, strict=True)))
             for mean, row in zip(means[skip:], root[skip:, skip:], strict=True)
         ]
-        if isinstance(self.family, Ordinal):
-            first = dict(zip(self.coef, -root[0, 1:], strict=True)) | {self.own[0]: 1.0}
-            priors.append(Coordinate("Normal", 0.0, 5.0, "first ~ Normal(0, 5), centred", first))
-            gap = log_normal(1.5, 1.0)._replace(note="gaps ~ LogNormal(0.4, 1)", fixed=True)
-            priors += [gap._replace(combination={p: 1.0, p - 1: -1.0}) for p in self.own[1:]]
-        priors += self.family.parameters(spread).values()
+        centre = dict(zip(self.coef, root[0, skip:], strict=True)) if skip else {}
+        priors += self.family.priors(spread, self.own, centre)
         return priors + [log_normal(typical_time / 10, 1.5)] * bool(self.spec.correlation)

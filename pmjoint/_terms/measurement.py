@@ -1,0 +1,162 @@
+"""Reads a marker's values from the visits, with their trials, offsets and detection limits."""
+
+import ast
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from .._data import columns as col
+from .._data.cohort import Cohort
+from .._errors import DataError, SpecificationError, few
+from .._spec import Marker
+from .._typing import Floats, Ints
+from .families import FAMILIES, Family, Normal
+from .formula import Formula
+from .language import parse
+
+_OPTIONS = {"trials": 1.0, "offset": 0.0, "lower_limit": -np.inf, "upper_limit": np.inf}
+
+
+class Values(NamedTuple):
+    """A marker's observed values, in order of subject and time."""
+
+    subject: Ints
+    time: Floats
+    y: Floats
+    n: Floats  # trials, the side of a detection limit, or the highest ordinal level
+    offset: Floats
+
+    def take(self, index: Any) -> "Values":
+        return Values(*(column[index] for column in self))
+
+
+def read_formulas(spec: Marker) -> dict[str, Formula]:
+    sides = parse(spec.formula)
+    response = Formula.read(sides.lhs) if hasattr(sides, "lhs") else None
+    if response is None or len(response.trees) != 1 or not response.columns:
+        raise SpecificationError(
+            f"A marker's formula needs one response, as in 'log(y) ~ t', not {spec.formula!r}. "
+            "Put arithmetic inside I(...), and a name with spaces inside backticks."
+        )
+    formulas = {
+        "response": response,
+        "fixed": Formula.read(sides.rhs),
+        "random": Formula.read(parse(spec.random)),
+    }
+    for option in _OPTIONS:
+        if isinstance(text := getattr(spec, option), str):
+            formulas[option] = Formula.expression(text)
+    return formulas
+
+
+def response_columns(spec: Marker) -> list[str]:
+    return read_formulas(spec)["response"].columns
+
+
+@dataclass(frozen=True, eq=False)
+class Measurement:
+    """How a marker's values are read from visits."""
+
+    spec: Marker
+    formulas: dict[str, Formula]
+    categories: list[Any] | None  # an ordinal marker's levels
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.spec.family]
+
+    @property
+    def response(self) -> Formula:
+        return self.formulas["response"]
+
+    def frame(self, cohort: Cohort) -> pd.DataFrame:
+        """Read the response's columns at the visits where it was observed, indexed by visit."""
+        visits, frame = cohort.visits, {}
+        ids, known = cohort.ids[visits.subject], cohort.known(visits)
+        for name in self.response.columns:
+            column = col.require(visits.frame, name, "visits").where(known)
+            levels = self.categories or self.response.state["levels"].get(name)
+            frame[name] = (
+                col.read_factor(column, levels) if levels else col.read_numbers(column, ids)
+            )
+        observed = pd.DataFrame(frame).dropna()
+        untimed = col.require(visits.frame, cohort.names.time, "visits").isna().to_numpy()
+        problem = f"Column {cohort.names.time!r} is missing"
+        col.refuse(untimed[observed.index], ids[observed.index], problem)
+        return observed
+
+    def option(self, name: str, cohort: Cohort, visit: Ints) -> Floats:
+        """Evaluate trials, an offset or a limit. It may be empty at visits without a value."""
+        if name not in self.formulas:
+            given = getattr(self.spec, name)
+            return np.full(len(visit), _OPTIONS[name] if given is None else float(given))
+        subject, time = cohort.visits.subject[visit], cohort.visits.time[visit]
+        columns, ids = {}, cohort.ids[subject]
+        for needed in self.formulas[name].columns:
+            table, column = cohort.sources(needed)[-1]
+            rows = visit if table is cohort.visits else table.rows_at(subject, time, True)
+            columns[needed] = col.read_numbers(column.take(rows), ids)
+            col.refuse(np.isnan(columns[needed]), ids, f"Column {needed!r} is missing")
+        return self.formulas[name].evaluate(pd.DataFrame(columns, range(len(ids))), ids)[:, 0]
+
+    def limits(self, cohort: Cohort, visit: Ints) -> tuple[Floats, Floats]:
+        return self.option("lower_limit", cohort, visit), self.option("upper_limit", cohort, visit)
+
+    def read(self, cohort: Cohort) -> Values:
+        frame = self.frame(cohort)
+        visit = frame.index.to_numpy()
+        subject, time = cohort.visits.subject[visit], cohort.visits.time[visit]
+        ids = cohort.ids[subject]
+        n = self.option("trials", cohort, visit)
+        if self.categories is not None:
+            y = frame.iloc[:, 0].cat.codes.to_numpy(float)
+            return Values(subject, time, y, n * (len(self.categories) - 1), 0 * y)
+        if isinstance(self.family, Normal):
+            frame, n = self._censor(frame, *self.limits(cohort, visit), ids)
+        y = self.response.evaluate(frame, ids)[:, 0]
+        bad = ~self.family.allows(y, n)
+        problem = f"A {self.spec.family} marker needs {self.family.needs}, but '{self.response}'"
+        col.refuse(bad, ids, f"{problem} is {few(y[bad][:100])}")
+        return Values(subject, time, y, n, self.option("offset", cohort, visit))
+
+    def _censor(
+        self, frame: pd.DataFrame, lower: Floats, upper: Floats, ids: Any
+    ) -> tuple[pd.DataFrame, Floats]:
+        """Move values beyond a limit to it, and mark the side, on the response's scale."""
+        if not self.spec.has_limits:
+            return frame, np.zeros(len(frame))
+        if frame.shape[1] != 1:
+            raise SpecificationError("Detection limits need a response of one column.")
+        col.refuse(lower >= upper, ids, "The lower limit is not below the upper")
+        raw = frame.iloc[:, 0].to_numpy()
+        side = 1.0 * (raw >= upper) - (raw <= lower)
+        frame = frame.clip(lower[:, None], upper[:, None])
+        inward = frame - side[:, None] * 1e-6 * (frame.abs() + 1e-6)
+        change = self.response.evaluate(frame, ids) - self.response.evaluate(inward, ids)
+        return frame, np.sign(change[:, 0])
+
+
+def read_expression(text: str, cohort: Cohort) -> Values:
+    """Read a column of the visits, or an expression of them, wherever it is not missing."""
+    response = Formula.expression(text).restore({"levels": {}})
+    return Measurement(Marker(text), {"response": response}, None).read(cohort)
+
+
+def ordered_levels(tree: ast.expr, cohort: Cohort) -> list[Any]:
+    if not isinstance(tree, ast.Name):
+        raise SpecificationError("An ordinal marker's response is a column, as it stands.")
+    column = col.require(cohort.visits.frame, tree.id, "visits")
+    levels = col.read_levels(column, True)
+    if levels and not getattr(column.dtype, "ordered", False):
+        raise DataError(
+            f"Column {tree.id!r} holds {few(levels)}, in no stated order. Convert it to numbers, "
+            "or with pd.Categorical(..., categories=[...], ordered=True)."
+        )
+    levels = levels or sorted(col.plain(column.dropna()).unique().tolist())
+    if not 2 <= len(levels) <= 50:
+        raise DataError(
+            f"An ordinal marker needs 2 to 50 levels, and {tree.id!r} has {len(levels)}."
+        )
+    return levels
