@@ -11,7 +11,7 @@ began = time.perf_counter()
 import models  # noqa: E402
 
 import pmjoint as pj  # noqa: E402
-from pmjoint._imports import quickly  # noqa: E402
+from pmjoint._inference import nuts  # noqa: E402
 
 
 def timed(function, *args, **options):
@@ -20,12 +20,10 @@ def timed(function, *args, **options):
 
 
 def fit(name, folder, formulation):
-    with quickly():  # as `fit` does; here, so that it counts as import time
-        import nutpie  # noqa: F401
-
+    nuts.library()  # as `fit` does; here, so that it counts as import time
     imported = time.perf_counter() - began
     result = models.load(name, folder).fit(formulation, **models.QUIET)
-    checks, sampling = result._diagnostics, result.idata.attrs["sampling_seconds"]
+    checks, sampling = result._diagnostics, result._tree.attrs["sampling_seconds"]
     main = ["_baseline" not in row for row in checks.rows]
     return {
         "used": result.formulation,

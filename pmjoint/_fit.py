@@ -16,7 +16,7 @@ import xarray as xr
 from ._data.study import Study
 from ._errors import ConvergenceWarning, check_count
 from ._inference.accuracy import TOLERANCE
-from ._inference.diagnostics import Diagnostics
+from ._inference.diagnostics import Diagnostics, thinned
 from ._inference.sampling import Options, Run
 from ._integration import Integration, decode, encode
 from ._likelihood import Likelihood
@@ -45,33 +45,39 @@ class Fit:
     Attributes
     ----------
     model : JointModel
-    idata : xarray.DataTree
-        ArviZ's tree, in the user's units. Past 2,000 subjects, `add_subjects` adds the
-        `log_likelihood` group and, for a marginal fit, `re`.
     """
 
     def __init__(self, model: JointModel, idata: xr.DataTree) -> None:
-        self.model, self.idata = model, idata
+        self.model, self._tree = model, idata
+        self._owed: tuple[int, Seed] | None = None  # the cores and seed for `_add_subjects`
 
     @classmethod
     def _from_run(cls, model: JointModel, run: Run, options: Options, began: float) -> Self:
         fit = cls(model, posterior.to_tree(model, run))
         fit.__dict__["_diagnostics"] = run.diagnostics
-        fit.idata.attrs = {
+        fit._tree.attrs = {
             "formulation": "sampled" if run.plan.is_sampled else "marginal",
             "integration": json.dumps(encode(run.plan.setting.integration)),
             "integration_shift": run.shift,
             "target_accept": run.target_accept,
             "interrupted": int(run.chains.interrupted),
             "sampling_seconds": run.seconds,
+            "seconds": time.perf_counter() - began,
         }
-        if len(model.study) <= posterior.EAGER_SUBJECTS and not run.chains.interrupted:
-            try:
-                fit._add_subjects(run.plan.setting.likelihood, options.threads, run.seed)
-            except KeyboardInterrupt:
-                fit.idata.attrs["interrupted"] = 1
-        fit.idata.attrs["seconds"] = time.perf_counter() - began
+        if len(model.study) <= posterior.FEW_SUBJECTS and not run.chains.interrupted:
+            fit._owed = options.threads, run.seed
         return fit
+
+    @property
+    def idata(self) -> xr.DataTree:
+        """ArviZ's tree, in the user's units.
+
+        The `log_likelihood` group and, for a marginal fit, `re` are computed when it is first
+        used. Past 2,000 subjects, only `add_subjects` computes them.
+        """
+        if self._owed is not None:
+            self._add_subjects(*self._owed)
+        return self._tree
 
     def _warned(self) -> Self:
         if self.problems:
@@ -83,11 +89,11 @@ class Fit:
 
     @cached_property
     def _params(self) -> Floats:
-        return posterior.from_tree(self.model._design, self.idata)
+        return posterior.from_tree(self.model._design, self._tree)
 
     @cached_property
     def _diagnostics(self) -> Diagnostics:
-        divergences = int(self.idata["sample_stats"]["diverging"].sum())
+        divergences = int(self._tree["sample_stats"]["diverging"].sum())
         return Diagnostics.of(self._params, self.model.parameters, divergences)
 
     @property
@@ -96,16 +102,16 @@ class Fit:
 
     def _draws(self, draws: int) -> Floats:
         check_count("draws", draws, 1, 10**6)
-        return posterior.thinned(self._params, draws)
+        return thinned(self._params, draws)
 
     @property
     def formulation(self) -> str:
-        return str(self.idata.attrs["formulation"])
+        return str(self._tree.attrs["formulation"])
 
     @property
     def integration(self) -> Integration:
         """The rule that sampling used."""
-        return decode(json.loads(self.idata.attrs["integration"]))
+        return decode(json.loads(self._tree.attrs["integration"]))
 
     @property
     def params(self) -> pd.Series:
@@ -115,13 +121,13 @@ class Fit:
     @property
     def problems(self) -> list[str]:
         """The checks that failed, each with what to do. It is empty if all passed."""
-        found, shift = self._diagnostics.problems, self.idata.attrs["integration_shift"]
+        found, shift = self._diagnostics.problems, self._tree.attrs["integration_shift"]
         if shift > TOLERANCE:
             found.append(
                 f"A finer integration would move a posterior mean by {shift:.2f} sd. Give a finer "
                 "`integration=`, or use formulation='sampled'."
             )
-        if self.idata.attrs["interrupted"]:
+        if self._tree.attrs["interrupted"]:
             found.insert(0, "The fit was interrupted. It holds the draws so far.")
         return found
 
@@ -133,26 +139,28 @@ class Fit:
         import arviz as az
 
         defaults = {"var_names": list(self.model._design.layout.variables), "round_to": "none"}
-        return pd.DataFrame(az.summary(self.idata, **defaults | options))
+        tree = self.idata if options.keys() & {"var_names", "group"} else self._tree
+        return pd.DataFrame(az.summary(tree, **defaults | options))
 
     def add_subjects(self, random_seed: Seed = 0) -> Self:
         """Add `re` and the `log_likelihood` group to `idata` if need be, and return the fit."""
-        self._add_subjects(None, CORES, random_seed)
+        self._add_subjects(*self._owed or (CORES, random_seed))
         return self
 
-    def _add_subjects(self, likelihood: Likelihood | None, cores: int, seed: Seed) -> None:
+    def _add_subjects(self, cores: int, seed: Seed) -> None:
         model, params = self.model, self._params
         posterior.refuse_too_many(params, len(model.study) * (1 + model._design.effects.q))
-        likelihood = likelihood or self._likelihood
-        if "re" not in self.idata["posterior"]:
-            self.idata["posterior"]["re"] = posterior.by_subject(
+        likelihood = self._likelihood
+        if "re" not in self._tree["posterior"]:
+            self._tree["posterior"]["re"] = posterior.by_subject(
                 model, posterior.effects(likelihood, params, cores, seed)
             )
-        if "log_likelihood" not in self.idata.children:
+        if "log_likelihood" not in self._tree.children:
             values = posterior.pointwise(likelihood, self.integration, params, cores)
-            self.idata["log_likelihood"] = posterior.by_subject(model, values).to_dataset(
+            self._tree["log_likelihood"] = posterior.by_subject(model, values).to_dataset(
                 name="joint"
             )
+        self._owed = None
 
     def thin(self, draws: int) -> Self:
         """Return the fit with about `draws` evenly spaced draws in each chain."""
@@ -177,7 +185,7 @@ class Fit:
             [int(np.random.default_rng(random_seed).integers(2**63)), done]
         )
         options = Options(
-            draws, None, chains, cores, self.idata.attrs["target_accept"], seed, progressbar
+            draws, None, chains, cores, self._tree.attrs["target_accept"], seed, progressbar
         )
         began = time.perf_counter()
         more = self._from_run(
@@ -191,7 +199,7 @@ class Fit:
         if "log_likelihood" in self.idata.children or "log_likelihood" in more.idata.children:
             self.add_subjects(seed)
             more.add_subjects(seed)
-        return type(self)(self.model, posterior.join(self.idata, more.idata))._warned()
+        return type(self)(self.model, posterior.join(self._tree, more.idata))._warned()
 
     def save(self, path: str | os.PathLike[str], *, subjects: bool = True) -> None:
         """Write one netCDF file, which `load` and ArviZ open.

@@ -13,5 +13,9 @@ def quickly() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():
+            # This files what was imported as old, so that it is not searched again and again.
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()

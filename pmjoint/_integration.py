@@ -134,6 +134,7 @@ _GRIDS = (
     (25, 15, 9, 7),
     (41, 25, 11, 7),
 )
+_FOR_EACH_SUBJECT = 3  # the lowest rung that is right where no errors cancel
 
 
 def ladder(rank: int) -> list[Integration]:
@@ -154,7 +155,14 @@ def at_least(used: Integration, rank: int) -> Integration:
     """Return a rule that is right for each subject, and no coarser than the one that was `used`."""
     rungs = ladder(rank)
     plain = replace(used, time_nodes=None)
-    return rungs[max(rungs.index(plain), 3) if plain in rungs else 4]
+    level = rungs.index(plain) if plain in rungs else _FOR_EACH_SUBJECT + 1
+    return rungs[max(level, _FOR_EACH_SUBJECT)]
+
+
+def beyond(given: Integration, q: int, rank: int) -> Integration:
+    """Return a fine rule by which to check a user's: a larger one, short of the top rung."""
+    rungs = ladder(rank)[_FOR_EACH_SUBJECT + 1 : -1]
+    return next((rule for rule in rungs if rule._size(q, rank) > given._size(q, rank)), rungs[-1])
 
 
 def encode(integration: Integration) -> dict[str, Any]:

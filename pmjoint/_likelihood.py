@@ -66,12 +66,16 @@ class Records:
             n, max(-(-n // SHARD_SIZE), min(CORES, n // _WORTH_A_THREAD))
         )
 
+    @property
+    def is_large(self) -> bool:
+        """Whether rows take enough time and memory to be built sparingly."""
+        return len(self.cohort) > 2 * _PILOT and not self.only
+
     def pilot(self) -> Self:
         """Return a spread of a large study's subjects, on which to find one's bearings."""
-        n = len(self.cohort)
-        if n <= 2 * _PILOT:
+        if not self.is_large:
             return self
-        return replace(self, only=tuple(run[: _PILOT // 8] for run in split(n, 8)))
+        return replace(self, only=tuple(run[: _PILOT // 8] for run in split(len(self.cohort), 8)))
 
     def values_of(self, name: str, run: range) -> Values:
         values = self.values[name]
@@ -127,7 +131,7 @@ class Records:
         groups = self.event_rows(units, breaks, nodes)
         if markers:
             known = self._marker_rows.get(run) or self.marker_rows(run)
-            if len(self.cohort) <= 2 * _PILOT or self.only:  # a larger study needs the memory more
+            if not self.is_large:
                 self._marker_rows[run] = known
             groups += [for_units(rows, units.subject) for rows in known]
         entry, late = None, np.flatnonzero(self.outcomes.entry[run.start : run.stop])

@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 import pmjoint as pj
-from pmjoint._inference import accuracy, plan
+from pmjoint._inference import accuracy, nuts, plan
 
 from .studies import BILI, LINE, PBC, QUIET, SIMULATED, TRUTH, WEIBULL, pbc_model, simulated
 
@@ -176,10 +176,38 @@ def test_a_seed_gives_the_same_fit_on_any_cores(competing, marginal):
     assert again.idata["posterior"].equals(marginal.idata["posterior"])
 
 
+@pytest.mark.parametrize("shape", [6, 400])
+def test_brisk_sampling_gets_skewed_tails_right(shape):
+    def log_gamma(z):  # centred at its mode, and scaled by the curvature there
+        x = z / np.sqrt(shape)
+        return shape * (x - np.exp(x)).sum(), np.sqrt(shape) * (1 - np.exp(x))
+
+    chains = nuts.run(log_gamma, 10, 2, 10_000, nuts.Pace(80, 0.8, True), 1, 0, False)
+    levels = stats.gamma.cdf(shape * np.exp(chains.z / np.sqrt(shape)), shape)
+    assert [(levels < 0.01).mean(), (levels > 0.99).mean()] == pytest.approx([0.01] * 2, rel=0.15)
+    assert chains.statistics["n_steps"].mean() < (3.1 if shape == 6 else 1.1)
+
+
+def test_subjects_results_do_not_depend_on_when_they_are_asked_for(competing, marginal):
+    fit = competing.fit("marginal", **QUIET)
+    assert fit.thin(50).idata["posterior"].equals(marginal.thin(50).idata["posterior"])
+    fit = competing.fit("marginal", **QUIET)
+    assert len(fit.summary(var_names=["re"], kind="stats")) == 2 * len(competing.study)
+    assert fit.add_subjects(5).idata["posterior"].equals(marginal.idata["posterior"])
+
+
+def test_a_large_study_does_not_trust_a_mode_from_a_coarse_rule():
+    study = simulated(30_000, censoring=10)
+    model = pj.JointModel(study, LINE, dict.fromkeys("ab", "x + w + value(y)"))
+    ours, fine = model.maximize(), model.maximize(integration=pj.GaussHermite(5, time_nodes=40))
+    assert ours.integration.time_nodes < 32
+    assert ((ours.params - fine.params) / fine.standard_errors).abs().max() < 0.1
+
+
 def test_a_coarse_start_refines_itself(monkeypatch):
     model = pj.JointModel(simulated(1000, censoring=10), LINE, dict.fromkeys("ab", "value(y)"))
     careful = model.fit(integration=pj.GaussHermite(5, time_nodes=20), **QUIET)
-    coarse = lambda setting, *_: (replace(setting, time_level=0), 0.0)  # noqa: E731
+    coarse = lambda setting, *_: (replace(setting, time_level=0), False)  # noqa: E731
     monkeypatch.setattr(accuracy, "choose", coarse)
     fit = model.fit(**QUIET)
     assert fit.integration.time_nodes > 5

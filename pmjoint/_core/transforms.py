@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from .._typing import Floats, Ints
-from .lanes import entry_point, routine
+from .lanes import routine, short_entry_point
 
 # Columns of the table of coordinates, and its kinds of prior.
 LOWER, UPPER, CENTRE, SCALE, PRIOR, A, B, PARENT, COUNTS = range(9)
@@ -25,7 +25,7 @@ def _multiply(matrix: Floats, vector: Floats, out: Floats, transpose: float) -> 
         out[i] = total
 
 
-@entry_point
+@short_entry_point
 def constrain(x: Floats, table: Floats, unmix: Floats) -> tuple[float, Floats]:
     """Map x into each coordinate's bounds, and return the log prior of x and five rows.
 
@@ -71,7 +71,7 @@ def constrain(x: Floats, table: Floats, unmix: Floats) -> tuple[float, Floats]:
     return total, out
 
 
-@entry_point
+@short_entry_point
 def constrain_gradient(rows: Floats, unmix: Floats, bar: Floats) -> Floats:
     """Return the gradient by x of the log prior, plus `bar` times the second of the `rows`."""
     out = np.empty(rows.shape[1])
@@ -81,7 +81,7 @@ def constrain_gradient(rows: Floats, unmix: Floats, bar: Floats) -> Floats:
     return out
 
 
-@entry_point
+@short_entry_point
 def correlate(values: Floats, q: int, bar: Floats) -> Floats:
     """Turn the partial correlations that end `values` into correlations, in a copy.
 
@@ -122,7 +122,7 @@ def correlate(values: Floats, q: int, bar: Floats) -> Floats:
     return out
 
 
-@entry_point
+@short_entry_point
 def unwhiten(
     z: Floats, origin: Floats, matrix: Floats, smoothed: Ints, evidence: Floats, bar: Floats
 ) -> tuple[float, Floats]:

@@ -9,11 +9,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from .._integration import TIME_LADDER, Integration, check_integration, ladder
+from .._integration import TIME_LADDER, Integration, beyond, check_integration, ladder
 from .._likelihood import Likelihood, Records, totals
 from .._terms.effects import NormalEffects, Rule
 from .._threads import spread
 from .._typing import Floats
+from .diagnostics import thinned
 
 TOLERANCE = 0.05  # posterior sds by which a finer rule may move a mean
 _FINER = 2  # the rungs between a rule and the one that checks it
@@ -57,6 +58,10 @@ class Setting:
         same = records is self.likelihoods.records
         return self if same else replace(self, likelihoods=Likelihoods(records))
 
+    def for_sampled_effects(self) -> Self:
+        """Only the probability of entering is then integrated."""
+        return replace(self, needs_nodes=self.likelihood.has_entry)
+
     @property
     def time_nodes(self) -> int:
         return (self.given and self.given.time_nodes) or TIME_LADDER[self.time_level]
@@ -76,24 +81,19 @@ class Setting:
 
     def climb(self, nodes: int, time: int) -> Self:
         """Go up the ladders, as far as they go, wherever the rung is ours to choose."""
-        nodes *= self.needs_nodes and not self.given
-        time *= not (self.given and self.given.time_nodes)
-        level = min(self.level + nodes, len(ladder(1)) - 1)
-        time_level = min(self.time_level + time, len(TIME_LADDER) - 1)
+        level, time_level = self.level, self.time_level
+        if self.needs_nodes and not self.given:
+            level = min(level + nodes, len(ladder(1)) - 1)
+        if not (self.given and self.given.time_nodes):
+            time_level = min(time_level + time, len(TIME_LADDER) - 1)
         return replace(self, level=level, time_level=time_level)
 
     def node_check(self) -> tuple[Self, Self]:
         """Return this setting, and the one that shows the error of its rule over b."""
         if not (self.given and self.needs_nodes):
             return self, self.climb(_FINER, 0)
-        size = self.given._size(self.likelihood.effects.q, self.likelihood.rank)
-        rungs = ladder(self.likelihood.rank)[4:7]
-        larger = [
-            r for r in rungs if r._size(self.likelihood.effects.q, self.likelihood.rank) > size
-        ]
-        return self, replace(
-            self, given=replace([*larger, rungs[-1]][0], time_nodes=self.time_nodes)
-        )
+        finer = beyond(self.given, self.likelihood.effects.q, self.likelihood.rank)
+        return self, replace(self, given=replace(finer, time_nodes=self.time_nodes))
 
     def time_check(self) -> tuple[Self, Self]:
         """Return a pair that differs only over time, under a cheap and steady rule over b."""
@@ -105,13 +105,13 @@ class Setting:
 
 def choose(
     setting: Setting, points: list[Floats], covariance: Floats, cores: int
-) -> tuple[Setting, float]:
+) -> tuple[Setting, bool]:
     """Climb each ladder until a finer rung would hardly move the mean of a normal posterior.
 
-    That move is the covariance times the change in the mean gradient over `points`. Also return
-    the largest move that was seen, in sds.
+    That move is the covariance times the change in the mean gradient over `points`. A move of
+    over one sd makes them no guide to the rungs above, so the climb stops there, and says so.
     """
-    sd, largest = np.sqrt(np.diag(covariance)), 0.0
+    sd = np.sqrt(np.diag(covariance))
 
     @cache
     def gradient(each: Setting) -> Floats:
@@ -123,12 +123,14 @@ def choose(
         while setting.climb(*up) != setting.climb(*up).climb(*up):
             coarse, fine = check(setting)
             change = covariance @ (gradient(fine) - gradient(coarse))
-            largest = max(largest, move := np.max(np.abs(change[sd > 0]) / sd[sd > 0]))
+            move = np.max(np.abs(change[sd > 0]) / sd[sd > 0])
             if move < TOLERANCE / 2:  # half for each ladder
                 break
             setting = setting.climb(*up)
             setting.likelihoods.keep(*TIME_LADDER[setting.time_level :], setting.time_nodes)
-    return setting, largest
+            if move > 1:
+                return setting, True
+    return setting, False
 
 
 class Shift(NamedTuple):
@@ -138,18 +140,25 @@ class Shift(NamedTuple):
     time: float
     both: float
 
+    @property
+    def rungs(self) -> tuple[int, int]:
+        """How far to climb each ladder that shares the blame: one rung, or two if far out."""
+        blame = np.minimum(2 * np.array([self.nodes, self.time]), self.both)
+        nodes, time = np.fmin(blame / TOLERANCE, 2)
+        return int(nodes), int(time)
+
 
 def measure(setting: Setting, draws: Floats, cores: int) -> Shift:
-    """Check a setting on some of the `draws`, shape (draws, parameters).
+    """Check a setting on some of the `draws`, shape (chains, draws, parameters).
 
     Reweighting to a finer rule moves a mean by its covariance with the change in log-likelihood.
     """
-    sample = draws[np.linspace(0, len(draws) - 1, min(len(draws), 100)).astype(int)]
+    sample = thinned(draws, 100)
     scores = (sample - sample.mean(axis=0)) / (sample.std(axis=0) + 1e-300)
 
     def evaluate(each: Setting) -> Floats:
         records = each.likelihoods.records
-        if each.time_nodes != setting.time_nodes and records.pilot() is not records:
+        if each.time_nodes != setting.time_nodes and records.is_large:
             assert each.given is not None
             return totals(records, each.given, setting.likelihood.rank, sample, cores)
         likelihood, rule = each.likelihood, each.rule

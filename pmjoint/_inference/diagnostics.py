@@ -13,6 +13,12 @@ ENOUGH_ESS = 400
 AIMED_ESS = 1000  # for all but the baselines' coefficients
 
 
+def thinned(params: Floats, draws: int) -> Floats:
+    """Take evenly spaced draws from all chains, shape (draws, parameters)."""
+    flat = params.reshape(-1, params.shape[-1])
+    return flat[np.linspace(0, len(flat) - 1, min(draws, len(flat))).round().astype(int)]
+
+
 class Diagnostics(NamedTuple):
     rows: Sequence[str]
     rhat: Floats

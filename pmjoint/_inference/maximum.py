@@ -1,19 +1,18 @@
 """Maximum likelihood."""
 
 import warnings
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtr, ndtri
 
 from .._errors import ConvergenceWarning, few
-from .._integration import Integration
+from .._integration import Integration, at_least
 from .._likelihood import Records
 from .._threads import CORES
-from .accuracy import Setting, choose
-from .mode import Mode, find_mode
+from .accuracy import Setting
+from .bearings import search, settle
 from .priors import Priors
 from .space import Space
 
@@ -59,31 +58,20 @@ class MaximumLikelihood:
         return f"{head}\n{self.summary().to_string(float_format='{:.4g}'.format, na_rep='')}"
 
 
-def search(
-    setting: Setting, space: Space, tolerance: float, cores: int, start: Mode | None = None
-) -> Mode:
-    density = space.posterior(partial(setting.likelihood.gradient, rule=setting.rule, cores=cores))
-    return find_mode(density, space, len(setting.likelihoods.records.cohort), tolerance, start)
-
-
 def maximize(records: Records, integration: Integration | None) -> MaximumLikelihood:
     design = records.design
     design.refuse_unidentified()
     priors, setting = Priors.resolve(design, {}), Setting.first(records, integration)
     # The default priors keep the first search away from flat and steep regions.
-    space = Space(design, priors)
-    mode = search(setting, space, 1.0, CORES)
-    jacobian = space.jacobian(mode.x)
-    setting, _ = choose(
-        setting, [space.at(mode.x).params], jacobian @ mode.covariance @ jacobian.T, CORES
-    )
+    setting, mode = settle(setting, Space(design, priors), 1.0, 0, CORES)
     space, setting = Space(design, priors, penalties_only=True), setting.on(records)
     mode = search(setting, space, _TOLERANCE, CORES, mode)
 
     params, jacobian = space.at(mode.x).params, space.jacobian(mode.x)
     covariance = jacobian @ mode.covariance @ jacobian.T
-    final = replace(setting, level=max(setting.level, 3)).integration
-    total = float(setting.likelihood.pointwise(params, setting.likelihood.rule(final)).sum())
+    likelihood = setting.likelihood
+    final = integration or at_least(setting.integration, likelihood.rank)
+    total = float(likelihood.pointwise(params, likelihood.rule(final)).sum())
     rows = np.array(design.layout.rows, object)
     kept = ~np.isin(rows, [design.coordinates[i][1] for i in np.flatnonzero(space.unused)])
     errors = np.sqrt(np.where(np.diag(covariance) > 0, np.diag(covariance), np.nan))

@@ -98,7 +98,7 @@ def find_mode(
         target[free] -= root @ slope * min(1.0, 3 / max(distance, 1e-300))
         rows = {p: np.searchsorted(free, children) for p, children in space.smoothed.items()}
         smoothing = {p: _smoothing(space, target, p, root[rows[p]]) for p in rows}
-        unsettled = [p for p in rows if abs(smoothing[p].mean - x[p]) > max(tolerance, 0.2)]
+        unsettled = [p for p in rows if abs(smoothing[p].mean - x[p]) > max(tolerance, 0.03)]
         if attempt == _ROUNDS - 1 or (distance < tolerance and not unsettled):
             break
         for parent in unsettled:

@@ -1,7 +1,8 @@
 """Runs nutpie on a log density that is already compiled."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cache
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -10,6 +11,16 @@ from .._typing import Floats
 from .mode import LogDensity
 
 MAX_DEPTH = 10
+# The integrator follows a standard normal exactly: round a circle, in a time of 2 pi. So near one,
+# a single step of about a quarter turn gives an independent draw, and no draw needs half a turn.
+_BRISK = {
+    "max_step_size": 1.9,
+    "target_integration_time": 2.7,
+    "mindepth": 1,
+    "target_accept": 0.75,
+}
+# Unchecked, the steps would grow to half a turn, which only flips the sign.
+_THOROUGH = {"max_step_size": 1.0}
 _STATISTICS = {
     "diverging": "diverging",
     "energy": "energy",
@@ -19,6 +30,12 @@ _STATISTICS = {
     "step_size": "step_size",
     "mean_tree_accept": "acceptance_rate",
 }
+
+
+class Pace(NamedTuple):
+    tune: int
+    target_accept: float  # unless it is brisk
+    is_brisk: bool  # trajectories are no longer than a normal posterior needs
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,24 +55,27 @@ class Chains:
         return type(self)(np.concatenate([self.z, more.z], axis=1), statistics, more.interrupted)
 
 
+@cache
+def library() -> Any:
+    """Import nutpie, which takes half a second and only sampling needs."""
+    with quickly():
+        import nutpie.compiled_pyfunc
+    return nutpie
+
+
 def run(
     density: LogDensity,
     size: int,
     chains: int,
     draws: int,
-    tune: int,
+    pace: Pace,
     cores: int,
-    target_accept: float,
-    depth: int,
     seed: int,
     progressbar: bool,
 ) -> Chains:
     """Sample a nearly standard normal density. An interrupt may leave fewer chains, or none."""
-    with quickly():
-        import nutpie
-        from nutpie.compiled_pyfunc import from_pyfunc
-
-    model = from_pyfunc(
+    nutpie = library()
+    model = nutpie.compiled_pyfunc.from_pyfunc(
         size,
         lambda: density,
         lambda *seeds: lambda z: {"z": z.copy()},
@@ -67,14 +87,15 @@ def run(
     trace = nutpie.sample(
         model,
         draws=draws,
-        tune=tune,
+        tune=pace.tune,
         chains=chains,
         cores=min(cores, chains),
         seed=seed,
-        target_accept=target_accept,
-        maxdepth=depth,
+        maxdepth=MAX_DEPTH,
+        exact_normal_trajectory=True,
         progress_bar=progressbar,
         save_warmup=False,
+        **(_BRISK if pace.is_brisk else _THOROUGH | {"target_accept": pace.target_accept}),
     )
     if "z" not in trace["posterior"] or not trace["posterior"]["z"].size:
         return Chains(np.empty((0, 0, size)), {}, True)

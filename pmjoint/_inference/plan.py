@@ -11,9 +11,8 @@ from .._integration import GRID_DIRECTIONS, Integration
 from .._likelihood import Records
 from .._terms.effects import DiscreteEffects
 from .._typing import Floats
-from . import accuracy
 from .accuracy import Setting
-from .maximum import search
+from .bearings import search, settle
 from .mode import LogDensity, Whitening
 from .priors import Priors
 from .space import Space
@@ -21,6 +20,13 @@ from .space import Space
 MAX_SAMPLED = 25_000  # subjects times effects, past which "auto" stays marginal
 _MANY_NODES = 200  # past which sampling the effects is the faster
 _TOLERANCE = 0.5  # sds from the mode; warm-up does the rest
+
+
+def _is_dear(setting: Setting) -> bool:
+    """Say if sampling the effects would be faster than integrating them out."""
+    q, rank = setting.likelihood.effects.q, setting.likelihood.rank
+    # In one or two directions, many nodes mean a skewed integrand, which samples badly.
+    return rank > GRID_DIRECTIONS or (rank > 2 and setting.integration._size(q, rank) > _MANY_NODES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,35 +56,19 @@ class Plan:
         space, setting = Space(records.design, priors), Setting.first(records, integration)
         is_small = len(records.cohort) * effects.q <= MAX_SAMPLED
         may_sample = formulation == "auto" and is_small and not is_discrete and not integration
-        is_sampled = formulation == "sampled" or (
-            may_sample and setting.likelihood.rank > GRID_DIRECTIONS
-        )
+        is_sampled = formulation == "sampled" or (may_sample and _is_dear(setting))
         if is_sampled:
-            setting = replace(setting, needs_nodes=setting.likelihood.has_entry)
-
-        mode = search(setting, space, _TOLERANCE, cores)
-        whitening, jacobian = Whitening(mode, space), space.jacobian(mode.x)
-        z = np.random.default_rng(0).standard_normal((4 if is_small else 1, space.size))
-        points = [space.at(whitening.x(each)).params for each in (*z, *-z)]
-        setting, moved = accuracy.choose(
-            setting, points, jacobian @ mode.covariance @ jacobian.T, cores
-        )
-        is_pilot, setting = setting.likelihoods.records is not records, setting.on(records)
-        if is_pilot or moved > 2 * _TOLERANCE:
-            whitening = Whitening(search(setting, space, _TOLERANCE, cores, mode), space)
-        return cls(space, setting, whitening, is_sampled, may_sample).refined(setting)
+            setting = setting.for_sampled_effects()
+        setting, mode = settle(setting, space, _TOLERANCE, 4 if is_small else 1, cores)
+        if records.is_large:
+            setting = setting.on(records)
+            mode = search(setting, space, _TOLERANCE, cores, mode)
+        return cls(space, setting, Whitening(mode, space), is_sampled, may_sample).refined(setting)
 
     def refined(self, setting: Setting) -> Self:
         """Move to this setting, or if it has too many nodes, to the sampled formulation."""
-        q, likelihood = setting.likelihood.effects.q, setting.likelihood
-        # In one or two directions, many nodes mean a skewed integrand, which samples badly.
-        is_dear = (
-            likelihood.rank > 2 and setting.integration._size(q, likelihood.rank) > _MANY_NODES
-        )
-        if self.may_sample and is_dear:
-            return replace(
-                self, setting=replace(setting, needs_nodes=likelihood.has_entry), is_sampled=True
-            )
+        if self.may_sample and _is_dear(setting):
+            return replace(self, setting=setting.for_sampled_effects(), is_sampled=True)
         return replace(self, setting=setting)
 
     @cached_property

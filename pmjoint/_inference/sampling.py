@@ -15,6 +15,7 @@ from .plan import Plan
 
 MAX_VALUES = 250_000_000  # chains times draws times dimensions
 _DRAWS, _MOST_DRAWS = 1000, 8000
+_FAR_SHORT = 2.5  # times too few draws
 _ACCEPTANCE = (0.8, 0.93, 0.99)
 
 
@@ -93,55 +94,54 @@ def sample(plan: Plan, options: Options) -> Run:
 def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterator[Run]:
     """Yield ever better runs, until one passes the checks or nothing more can be done."""
     accepts = [options.target_accept] if options.target_accept else list(_ACCEPTANCE)
-    records, cores = plan.setting.likelihoods.records, options.threads
-    # A marginal posterior is usually so near normal that three steps a draw reach the aim soonest.
-    is_brisk = not (options.draws or options.target_accept or plan.is_sampled)
+    is_brisk, run = not (options.draws or options.target_accept), None
 
-    def draw(count: int, before: Run | None = None) -> Run:
-        # With fewer chains than cores, each gradient is spread over them instead.
-        density = plan.density(cores if options.chain_count < cores else 1)
-        tune = options.tune or (250 if plan.is_sampled else 80 if is_brisk else 150)
-        pace = (0.6, 2) if is_brisk and before is None else (accepts[0], nuts.MAX_DEPTH)
-        seed = int(rng.integers(2**63))
-        chains = nuts.run(
-            density,
-            plan.size,
-            options.chain_count,
-            count,
-            tune,
-            cores,
-            *pace,
-            seed,
-            options.progressbar,
-        )
-        chains = chains if before is None else before.chains.then(chains)
-        if not chains.z.size:
-            raise KeyboardInterrupt
-        params = plan.params(chains.z)
-        diagnostics = Diagnostics.of(params, records.design.layout.rows, chains.divergences)
-        return Run(plan, chains, params, diagnostics, accepts[0])
+    def draw(count: int) -> Run:
+        tune = options.tune or (80 if is_brisk else 250 if plan.is_sampled else 150)
+        return _draw(plan, options, nuts.Pace(tune, accepts[0], is_brisk), count, rng, run)
 
-    run = None
     while True:
         if run is None:
             yield (run := draw(options.draws or _DRAWS))
-        shift = accuracy.measure(plan.setting, np.concatenate(run.params), cores)
+        shift = accuracy.measure(plan.setting, run.params, options.threads)
         yield replace(run, shift=shift.both)
-        # Climb each ladder that shares the blame: one rung, or two if it is far out.
-        rungs = np.fmin(np.minimum(2 * np.array(shift[:2]), shift.both) / accuracy.TOLERANCE, 2)
-        finer = plan.setting.climb(*map(int, rungs))
-        diverged = run.chains.divergences and len(accepts) > 1
-        if finer != plan.setting or diverged:
-            plan, run = plan.refined(finer), None
-            accepts = accepts[1:] if diverged and not is_brisk else accepts
-            is_brisk &= not (diverged or plan.is_sampled)
-            continue
+        finer, diverged = plan.setting.climb(*shift.rungs), run.chains.divergences > 0
         done, shortfall = run.params.shape[1], run.diagnostics.shortfall
-        most = min(_MOST_DRAWS, MAX_VALUES // (options.chain_count * plan.size))
-        more = min(int(done * np.clip(1.2 * shortfall - 1, 0.3, 2)), most - done)
-        if options.draws or shortfall <= 1 or more < 100 or run.chains.divergences:
-            return
-        yield (run := draw(more, run))
+        # Long steps can stick in a tail, which more draws would take long to outweigh.
+        if is_brisk and (diverged or shortfall > _FAR_SHORT):
+            is_brisk = False
+        elif diverged and len(accepts) > 1:
+            accepts.pop(0)
+        elif finer == plan.setting:
+            most = min(_MOST_DRAWS, MAX_VALUES // (options.chain_count * plan.size))
+            more = min(int(done * np.clip(1.2 * shortfall - 1, 0.3, 2)), most - done)
+            if options.draws or shortfall <= 1 or more < 100 or diverged:
+                return
+            is_brisk &= done == _DRAWS
+            yield (run := draw(more))
+            continue
+        plan, run = plan.refined(finer), None
+
+
+def _draw(
+    plan: Plan,
+    options: Options,
+    pace: nuts.Pace,
+    draws: int,
+    rng: np.random.Generator,
+    before: Run | None,
+) -> Run:
+    """Run the chains, and append them to any that came `before`."""
+    count, cores, seed = options.chain_count, options.threads, int(rng.integers(2**63))
+    # With fewer chains than cores, each gradient is spread over them instead.
+    density = plan.density(cores if count < cores else 1)
+    chains = nuts.run(density, plan.size, count, draws, pace, cores, seed, options.progressbar)
+    chains = chains if before is None else before.chains.then(chains)
+    if not chains.z.size:
+        raise KeyboardInterrupt
+    params, rows = plan.params(chains.z), plan.setting.likelihoods.records.design.layout.rows
+    diagnostics = Diagnostics.of(params, rows, chains.divergences)
+    return Run(plan, chains, params, diagnostics, pace.target_accept)
 
 
 def _effects(run: Run, rng: np.random.Generator, cores: int) -> Floats | None:

@@ -109,7 +109,7 @@ def compare_formulations(a: Fit, b: Fit) -> Comparison:
 
 
 def _performance(fit: Fit) -> dict[str, float]:
-    diagnostics, seconds = fit._diagnostics, fit.idata.attrs["sampling_seconds"]
+    diagnostics, seconds = fit._diagnostics, fit._tree.attrs["sampling_seconds"]
     ess = diagnostics.ess.min()
     return {
         "seconds": seconds,

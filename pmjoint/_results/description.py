@@ -47,7 +47,7 @@ def describe_model(model: "JointModel") -> str:
 
 
 def describe_fit(fit: "Fit") -> str:
-    (chains, draws, _), checks, attributes = fit._params.shape, fit._diagnostics, fit.idata.attrs
+    (chains, draws, _), checks, attributes = fit._params.shape, fit._diagnostics, fit._tree.attrs
     subjects, rule = fit.model._design.state["subjects"], repr(fit.integration)
     if fit.formulation == "sampled" or fit.model._discrete:
         rule = f"{fit.integration.time_nodes} time nodes"

@@ -16,7 +16,7 @@ from .._typing import Floats, Seed
 if TYPE_CHECKING:
     from .._model import JointModel
 
-EAGER_SUBJECTS = 2_000  # past this, `re` and `log_likelihood` are computed on request
+FEW_SUBJECTS = 2_000  # past this, `re` and `log_likelihood` are computed on request
 DRAW = ("chain", "draw")
 
 
@@ -95,12 +95,6 @@ def effects(likelihood: Likelihood, params: Floats, cores: int, seed: Seed) -> F
     """Draw b given each draw of the parameters, shape (..., subjects, q)."""
     shape = sum(map(len, likelihood.runs)), likelihood.effects.q
     return _each_draw(likelihood.draw_effects, params, shape, cores, seed)
-
-
-def thinned(params: Floats, draws: int) -> Floats:
-    """Take evenly spaced draws from all chains, shape (draws, parameters)."""
-    flat = params.reshape(-1, params.shape[-1])
-    return flat[np.linspace(0, len(flat) - 1, min(draws, len(flat))).round().astype(int)]
 
 
 def join(first: xr.DataTree, second: xr.DataTree) -> xr.DataTree:

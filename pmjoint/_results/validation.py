@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 
 from .._errors import ConvergenceWarning, check_count
+from .._inference.diagnostics import thinned
 from .._inference.sampling import Options
 from .._model import JointModel
 from .._typing import Seed
-from . import posterior, scores
+from . import scores
 
 
 def cross_validate(
@@ -78,6 +79,6 @@ def _fold(
     if run.chains.interrupted:
         raise KeyboardInterrupt
     predictions = scores.predict(
-        trained, posterior.thinned(run.params, 200), study.select(held_out), landmark, horizon
+        trained, thinned(run.params, 200), study.select(held_out), landmark, horizon
     )
     return predictions, run.diagnostics.problems
