@@ -59,7 +59,8 @@ class Fit:
             "formulation": "sampled" if run.plan.is_sampled else "marginal",
             "integration": json.dumps(encode(run.plan.setting.integration)),
             "integration_shift": run.shift,
-            "target_accept": run.target_accept,
+            "target_accept": run.pace.target_accept,
+            "brisk": int(run.pace.is_brisk),
             "interrupted": int(run.chains.interrupted),
             "sampling_seconds": run.seconds,
             "seconds": time.perf_counter() - began,
@@ -184,9 +185,9 @@ class Fit:
         seed = np.random.default_rng(
             [int(np.random.default_rng(random_seed).integers(2**63)), done]
         )
-        options = Options(
-            draws, None, chains, cores, self._tree.attrs["target_accept"], seed, progressbar
-        )
+        attributes = self._tree.attrs
+        accept = None if attributes.get("brisk") else attributes["target_accept"]
+        options = Options(draws, None, chains, cores, accept, seed, progressbar)
         began = time.perf_counter()
         more = self._from_run(
             self.model,

@@ -182,10 +182,18 @@ def test_brisk_sampling_gets_skewed_tails_right(shape):
         x = z / np.sqrt(shape)
         return shape * (x - np.exp(x)).sum(), np.sqrt(shape) * (1 - np.exp(x))
 
-    chains = nuts.run(log_gamma, 10, 2, 10_000, nuts.Pace(80, 0.8, True), 1, 0, False)
+    chains = nuts.run(log_gamma, 10, 2, 10_000, nuts.Pace(80, 0.75, True), 1, 0, False)
     levels = stats.gamma.cdf(shape * np.exp(chains.z / np.sqrt(shape)), shape)
     assert [(levels < 0.01).mean(), (levels > 0.99).mean()] == pytest.approx([0.01] * 2, rel=0.15)
     assert chains.statistics["n_steps"].mean() < (3.1 if shape == 6 else 1.1)
+
+
+def test_a_long_tail_towards_a_boundary_is_explored(marginal):
+    model = pj.JointModel(simulated(150, truth=TRUTH | {"re_sd[y:t]": 0.05}), LINE, WEIBULL)
+    fits = [model.fit(draws=4000, target_accept=accept, **QUIET) for accept in (None, 0.95)]
+    ours, careful = (fit.idata["posterior"]["re_sd"][..., 1] for fit in fits)
+    assert (ours < careful.quantile(0.02)).mean() == pytest.approx(0.02, rel=0.4)
+    assert (fits[0].idata.attrs["brisk"], marginal.idata.attrs["brisk"]) == (0, 1)
 
 
 def test_subjects_results_do_not_depend_on_when_they_are_asked_for(competing, marginal):

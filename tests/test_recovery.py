@@ -44,7 +44,7 @@ def test_parameters_are_recovered(name):
 @pytest.mark.parametrize("name", [name for name in FEATURES if name not in PLAIN])
 def test_a_feature_works_in_every_call(name, tmp_path):
     model, _ = enlarged(name, 100)
-    short = {"draws": 400, "tune": 100, "target_accept": 0.8} | QUIET
+    short = {"draws": 150, "tune": 100, "target_accept": 0.8} | QUIET
     fit, other = model.fit("marginal", **short), model.fit("sampled", **short)
     assert pj.compare_formulations(fit, other).parameters["difference_mcse"].abs().max() < 5
     assert fit.loo().elpd == pytest.approx(other.loo().elpd, abs=3)

@@ -11,16 +11,15 @@ from .._typing import Floats
 from .mode import LogDensity
 
 MAX_DEPTH = 10
-# The integrator follows a standard normal exactly: round a circle, in a time of 2 pi. So near one,
+# This integrator follows a standard normal exactly: round a circle, in a time of 2 pi. So near one,
 # a single step of about a quarter turn gives an independent draw, and no draw needs half a turn.
+# It can stick in a long tail, where plain leapfrog steps do not.
 _BRISK = {
+    "exact_normal_trajectory": True,
     "max_step_size": 1.9,
     "target_integration_time": 2.7,
     "mindepth": 1,
-    "target_accept": 0.75,
 }
-# Unchecked, the steps would grow to half a turn, which only flips the sign.
-_THOROUGH = {"max_step_size": 1.0}
 _STATISTICS = {
     "diverging": "diverging",
     "energy": "energy",
@@ -34,8 +33,8 @@ _STATISTICS = {
 
 class Pace(NamedTuple):
     tune: int
-    target_accept: float  # unless it is brisk
-    is_brisk: bool  # trajectories are no longer than a normal posterior needs
+    target_accept: float
+    is_brisk: bool  # suits a nearly normal posterior
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,10 +91,10 @@ def run(
         cores=min(cores, chains),
         seed=seed,
         maxdepth=MAX_DEPTH,
-        exact_normal_trajectory=True,
+        target_accept=pace.target_accept,
         progress_bar=progressbar,
         save_warmup=False,
-        **(_BRISK if pace.is_brisk else _THOROUGH | {"target_accept": pace.target_accept}),
+        **(_BRISK if pace.is_brisk else {}),
     )
     if "z" not in trace["posterior"] or not trace["posterior"]["z"].size:
         return Chains(np.empty((0, 0, size)), {}, True)

@@ -19,6 +19,7 @@ from .space import Space
 
 MAX_SAMPLED = 25_000  # subjects times effects, past which "auto" stays marginal
 _MANY_NODES = 200  # past which sampling the effects is the faster
+_LEAST_FALL = 4.8  # where a normal falls by 8
 _TOLERANCE = 0.5  # sds from the mode; warm-up does the rest
 
 
@@ -93,6 +94,13 @@ class Plan:
             return point.log_prior + value, np.concatenate([space.gradient(point, by_params), by_z])
 
         return self.whitening.wrap(joint)
+
+    def has_long_tail(self, cores: int) -> bool:
+        """Say if the log density falls far less than a normal's, 4 sds out along some axis."""
+        density, steps = self.density(cores), 4 * np.eye(self.space.size, self.size)
+        with np.errstate(all="ignore"):
+            peak, *others = (density(z)[0] for z in (np.zeros(self.size), *steps, *-steps))
+        return any(peak - value < _LEAST_FALL for value in others)
 
     def params(self, z: Floats) -> Floats:
         """Turn draws (chains, draws, size) into parameters (chains, draws, parameters)."""

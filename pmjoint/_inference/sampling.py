@@ -15,8 +15,9 @@ from .plan import Plan
 
 MAX_VALUES = 250_000_000  # chains times draws times dimensions
 _DRAWS, _MOST_DRAWS = 1000, 8000
-_FAR_SHORT = 2.5  # times too few draws
-_ACCEPTANCE = (0.8, 0.93, 0.99)
+_LEAST_WORTH = 0.2
+# Each pace's target_accept, and whether it is brisk. A run that fails goes on to the next.
+_PACES = ((0.75, True), (0.8, False), (0.93, False), (0.99, False))
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,17 @@ class Run:
     chains: nuts.Chains
     params: Floats  # (chains, draws, parameters)
     diagnostics: Diagnostics
-    target_accept: float
+    pace: nuts.Pace
     shift: float = np.nan  # sds by which a finer integration would move a mean
     effects: Floats | None = None  # (chains, draws, subjects, q), if they were sampled
     seconds: float = 0.0
     seed: int = 0  # for what is drawn afterwards
+
+    @property
+    def is_hasty(self) -> bool:
+        """Whether its pace was too fast: it diverged, or was brisk and mixed badly."""
+        worth = np.min(self.diagnostics.ess) / self.params[..., 0].size  # of one draw
+        return self.chains.divergences > 0 or (self.pace.is_brisk and not worth > _LEAST_WORTH)
 
 
 def sample(plan: Plan, options: Options) -> Run:
@@ -93,34 +100,30 @@ def sample(plan: Plan, options: Options) -> Run:
 
 def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterator[Run]:
     """Yield ever better runs, until one passes the checks or nothing more can be done."""
-    accepts = [options.target_accept] if options.target_accept else list(_ACCEPTANCE)
-    is_brisk, run = not (options.draws or options.target_accept), None
+    paces, run = [(options.target_accept or 0.0, False)], None
+    if not options.target_accept:
+        paces = list(_PACES[1:] if plan.has_long_tail(options.threads) else _PACES)
 
     def draw(count: int) -> Run:
+        accept, is_brisk = paces[0]
         tune = options.tune or (80 if is_brisk else 250 if plan.is_sampled else 150)
-        return _draw(plan, options, nuts.Pace(tune, accepts[0], is_brisk), count, rng, run)
+        return _draw(plan, options, nuts.Pace(tune, accept, is_brisk), count, rng, run)
 
     while True:
         if run is None:
             yield (run := draw(options.draws or _DRAWS))
         shift = accuracy.measure(plan.setting, run.params, options.threads)
         yield replace(run, shift=shift.both)
-        finer, diverged = plan.setting.climb(*shift.rungs), run.chains.divergences > 0
-        done, shortfall = run.params.shape[1], run.diagnostics.shortfall
-        # Long steps can stick in a tail, which more draws would take long to outweigh.
-        if is_brisk and (diverged or shortfall > _FAR_SHORT):
-            is_brisk = False
-        elif diverged and len(accepts) > 1:
-            accepts.pop(0)
-        elif finer == plan.setting:
-            most = min(_MOST_DRAWS, MAX_VALUES // (options.chain_count * plan.size))
-            more = min(int(done * np.clip(1.2 * shortfall - 1, 0.3, 2)), most - done)
-            if options.draws or shortfall <= 1 or more < 100 or diverged:
-                return
-            is_brisk &= done == _DRAWS
-            yield (run := draw(more))
+        finer, slower = plan.setting.climb(*shift.rungs), run.is_hasty and len(paces) > 1
+        if finer != plan.setting or slower:
+            plan, run, paces = plan.refined(finer), None, paces[slower:]
             continue
-        plan, run = plan.refined(finer), None
+        done, shortfall = run.params.shape[1], run.diagnostics.shortfall
+        most = min(_MOST_DRAWS, MAX_VALUES // (options.chain_count * plan.size))
+        more = min(int(done * np.clip(1.2 * shortfall - 1, 0.3, 2)), most - done)
+        if options.draws or shortfall <= 1 or more < 100 or run.chains.divergences:
+            return
+        yield (run := draw(more))
 
 
 def _draw(
@@ -141,7 +144,7 @@ def _draw(
         raise KeyboardInterrupt
     params, rows = plan.params(chains.z), plan.setting.likelihoods.records.design.layout.rows
     diagnostics = Diagnostics.of(params, rows, chains.divergences)
-    return Run(plan, chains, params, diagnostics, pace.target_accept)
+    return Run(plan, chains, params, diagnostics, pace)
 
 
 def _effects(run: Run, rng: np.random.Generator, cores: int) -> Floats | None:
