@@ -70,6 +70,19 @@ def test_a_covariance_at_its_boundary(change, formulation):
     assert_close_to(fit, TRUTH | change)
 
 
+def test_heavy_tails_and_a_gross_outlier_under_both_formulations():
+    visits, subjects = (table[table["id"] <= 60] for table in pj.datasets.pbc())
+    lone = visits.groupby("id")["id"].transform("size") == 1
+    visits.loc[lone.idxmax(), "bili"] *= 1000
+    marker, hazard = replace(BILI["bili"], family="student_t"), pj.Hazard("age", "constant")
+    model = pj.JointModel(
+        pj.Study(visits, subjects, **PBC), {"y": marker}, {"dead": hazard, "transplanted": hazard}
+    )
+    marginal, sampled = (model.fit(each, **QUIET) for each in ("marginal", "sampled"))
+    assert pj.compare_formulations(marginal, sampled).agree
+    assert sampled.idata["sample_stats"]["n_steps"].mean() < 40
+
+
 def test_maximum_likelihood_reports_a_boundary():
     model = pj.JointModel(simulated(300, truth=TRUTH | {"re_sd[y:t]": 1e-4}), LINE, WEIBULL)
     with pytest.warns(pj.ConvergenceWarning, match="re_"):
@@ -215,8 +228,7 @@ def test_a_large_study_does_not_trust_a_mode_from_a_coarse_rule():
 def test_a_coarse_start_refines_itself(monkeypatch):
     model = pj.JointModel(simulated(1000, censoring=10), LINE, dict.fromkeys("ab", "value(y)"))
     careful = model.fit(integration=pj.GaussHermite(5, time_nodes=20), **QUIET)
-    coarse = lambda setting, *_: (replace(setting, time_level=0), False)  # noqa: E731
-    monkeypatch.setattr(accuracy, "choose", coarse)
+    monkeypatch.setattr(accuracy, "choose", lambda setting, *_: replace(setting, time_level=0))
     fit = model.fit(**QUIET)
     assert fit.integration.time_nodes > 5
     assert ((fit.params - careful.params) / careful.summary()["sd"]).abs().max() < 0.15

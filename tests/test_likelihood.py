@@ -63,6 +63,7 @@ def test_a_coarse_rule_has_its_own_exact_gradient(name, integration):
         ("serial", "sampled", {}),
         ("ordinal", "sampled", {}),
         ("gamma", "sampled", {}),
+        ("student_t", "sampled", {}),
         ("entry", "marginal", {"random_effects": pj.Discrete(3)}),
         ("constant", "marginal", {"priors": {"y_sigma": pj.Prior("Uniform", lower=0.1, upper=2)}}),
     ],

@@ -9,10 +9,10 @@ the turning of the axes in `rotate` is not differentiated.
 from .._typing import Ints
 from .lanes import Table, part, routine, sqrt
 from .layout import (
-    ADDRESS,
     EXPOSURE,
     FIRST,
     FORECAST,
+    GUIDE,
     HIGH,
     KIND,
     LOADING,
@@ -91,11 +91,11 @@ def differentiate(
             if groups[g, KIND] != EXPOSURE:
                 # Newton's last step came after its last look at the rows.
                 _, u[j, 1], u[j, 2], _, _ = density(
-                    rows, j, groups[g, ADDRESS], u[j, 0], rows[j, FIRST], rows[j, SECOND]
+                    rows, j, groups[g, GUIDE], u[j, 0], rows[j, FIRST], rows[j, SECOND]
                 )
                 step = 1e-6 * sqrt(size)
                 moved = density(
-                    rows, j, groups[g, ADDRESS], u[j, 0] + step, rows[j, FIRST], rows[j, SECOND]
+                    rows, j, groups[g, GUIDE], u[j, 0] + step, rows[j, FIRST], rows[j, SECOND]
                 )
                 third = (moved[2] - u[j, 2]) / step
             work.at_node[j, 0] = by_curve
@@ -123,7 +123,7 @@ def differentiate(
                 step = 1e-7 * abs(rows[j, slot]) + 1e-13
                 one = rows[j, FIRST] + (step if slot == FIRST else 0.0)
                 two = rows[j, SECOND] + (step if slot == SECOND else 0.0)
-                moved = density(rows, j, groups[g, ADDRESS], u[j, 0], one, two)
+                moved = density(rows, j, groups[g, GUIDE], u[j, 0], one, two)
                 change = by_slope * (moved[1] - u[j, 1]) + work.at_node[j, 0] * (moved[2] - u[j, 2])
                 bar[j, slot] = expected[j, 1 + slot - FIRST] + change / step
     for a in range(q):

@@ -11,7 +11,7 @@ import numpy as np
 from .._typing import Floats, Ints
 from .kernel import integrate, memory_size
 from .lanes import WIDTH, aligned
-from .layout import COLUMNS, EXPOSURE, LOADING, POOLED, TABLE, WEIGHT
+from .layout import COLUMNS, DENSITY, EXPOSURE, GUIDE, LOADING, POOLED, TABLE, WEIGHT
 from .terms import Rows
 
 _NOTHING = np.empty((0, 0, WIDTH))
@@ -25,6 +25,7 @@ class Nodes(NamedTuple):
     log_weights: Floats
     tolerance: float
     rotated: bool = False
+    guided: bool = False  # placed by each family's guide, not by its density
 
 
 def in_every_lane(points: Floats) -> Floats:
@@ -102,6 +103,8 @@ class Blocks:
         self._terms = np.array(terms, np.intp).reshape(-1, 4)
         self._groups = np.array(described, np.intp).reshape(-1, POOLED + 1)
         self._groups[:, COLUMNS] = [len(varying[t]) for t in self._groups[:, TABLE]]
+        self._guided = self._groups.copy()
+        self._groups[:, GUIDE] = self._groups[:, DENSITY]
         return varying, static
 
     def _write(
@@ -153,7 +156,7 @@ class Blocks:
         more = np.zeros((self.count, extra, WIDTH)) if extra else _NOTHING
         gradient = integrate(
             params,
-            self._groups,
+            self._guided if nodes.guided else self._groups,
             self._terms,
             self._data,
             self._extents,

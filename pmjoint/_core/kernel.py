@@ -64,7 +64,7 @@ def integrate(
     Parameters
     ----------
     params : (parameters,)
-    groups : (groups, 11)
+    groups : (groups, 12)
         See `layout`.
     terms : (terms, 4)
         Slot, column, and two indices into [params, 1, log params]. Their product is the

@@ -3,7 +3,7 @@
 from .._typing import Floats, Ints
 from .lanes import Lanes, Table, exp, lanes, log, part, routine, where
 from .layout import (
-    ADDRESS,
+    DENSITY,
     EXPOSURE,
     FIRST,
     FORECAST,
@@ -91,7 +91,7 @@ def sum_nodes(
         for g in range(last):
             for j in range(max(first[g], exposures), first[g + 1]):
                 term, at_node[j, 0], _, at_node[j, 1], at_node[j, 2] = density(
-                    rows, j, groups[g, ADDRESS], at_node[j, 0], rows[j, FIRST], rows[j, SECOND]
+                    rows, j, groups[g, DENSITY], at_node[j, 0], rows[j, FIRST], rows[j, SECOND]
                 )
                 value += term
         shares[k] = value

@@ -3,12 +3,12 @@
 from .._typing import Ints
 from .lanes import Lanes, Table, any_lane, call_density, exp, lanes, log, part, routine, sqrt, where
 from .layout import (
-    ADDRESS,
     EVENT,
     EXPOSURE,
     EXTRA,
     FIRST,
     FORECAST,
+    GUIDE,
     HIGH,
     KIND,
     LOADING,
@@ -75,7 +75,7 @@ def _expand_at_mode(
                     term, slope = -curve * (1.0 + past + 0.5 * past * past), -curve * (1.0 + past)
             else:
                 term, slope, curve, _, _ = density(
-                    rows, j, groups[g, ADDRESS], u, rows[j, FIRST], rows[j, SECOND]
+                    rows, j, groups[g, GUIDE], u, rows[j, FIRST], rows[j, SECOND]
                 )
             value += term
             work.u[j, 1], work.u[j, 2] = slope, curve

@@ -100,13 +100,16 @@ class Shard:
         q = self.blocks.q
         return self.blocks.scatter(1.0 * q * self.subject[:, None] + np.arange(q)).astype(np.intp)
 
+    def _moving_node(self, z: Floats) -> Nodes:
+        return Nodes(z[self._cells], _ONE_NODE, _EXACT_MODE, guided=True)
+
     def sampled_gradient(self, params: Floats, z: Floats) -> tuple[float, Floats, Floats]:
         """Return the log density of the data and z, and its gradients by `params` and by z.
 
         b = mode + B z in each unit: a rule with one node, which the sampler moves. The
         correction for delayed entry is left out.
         """
-        nodes = Nodes(z[self._cells], _ONE_NODE, _EXACT_MODE)
+        nodes = self._moving_node(z)
         total, gradient, more = self._differentiate(params, nodes, True, self.blocks.offsets)
         by_z = np.bincount(self._cells.ravel(), more[:, 1:].ravel(), len(z))
         return total - 0.5 * (z * z).sum(), gradient, by_z
@@ -136,7 +139,7 @@ class Shard:
         return effects[np.clip(chosen, self._starts, np.r_[self._starts[1:], len(effects)] - 1)]
 
     def sampled_effects(self, params: Floats, z: Floats, rng: np.random.Generator) -> Floats:
-        nodes = Nodes(z[self._cells], _ONE_NODE, _EXACT_MODE)
+        nodes = self._moving_node(z)
         return self.draw(params, nodes, self.blocks.offsets, rng)
 
 

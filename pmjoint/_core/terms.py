@@ -32,7 +32,7 @@ class Rows:
     kind: int
     unit: Ints
     terms: tuple[Term, ...]
-    addresses: tuple[int, int] = (0, 0)  # of a family's compiled density and normaliser
+    addresses: tuple[int, ...] = (0, 0, 0)  # of a family's compiled density, guide and normaliser
 
     def plus(self, *terms: Term, **changes: Any) -> Self:
         return replace(self, terms=(*self.terms, *terms), **changes)

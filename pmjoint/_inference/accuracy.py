@@ -103,13 +103,11 @@ class Setting:
         return tuple(replace(self, given=rule, level=0, time_level=0) for rule in (coarse, fine))  # type: ignore[return-value]
 
 
-def choose(
-    setting: Setting, points: list[Floats], covariance: Floats, cores: int
-) -> tuple[Setting, bool]:
+def choose(setting: Setting, points: list[Floats], covariance: Floats, cores: int) -> Setting:
     """Climb each ladder until a finer rung would hardly move the mean of a normal posterior.
 
     That move is the covariance times the change in the mean gradient over `points`. A move of
-    over one sd makes them no guide to the rungs above, so the climb stops there, and says so.
+    over one sd makes them no guide to the rungs above, so the climb stops there.
     """
     sd = np.sqrt(np.diag(covariance))
 
@@ -129,8 +127,8 @@ def choose(
             setting = setting.climb(*up)
             setting.likelihoods.keep(*TIME_LADDER[setting.time_level :], setting.time_nodes)
             if move > 1:
-                return setting, True
-    return setting, False
+                return setting
+    return setting
 
 
 class Shift(NamedTuple):

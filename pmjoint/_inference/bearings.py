@@ -22,14 +22,11 @@ def settle(
 ) -> tuple[Setting, Mode]:
     """Refine a setting until it is right at `pairs` of draws around the mode, or at the mode."""
     z = np.random.default_rng(0).standard_normal((pairs, space.size))
-    mode, has_moved = None, True
-    while has_moved or mode is None:
-        mode = search(setting, space, tolerance, cores, mode)
+    mode = search(setting, space, tolerance, cores)
+    while True:
         around = list(map(Whitening(mode, space).x, (*z, *-z))) if pairs else [mode.x]
-        jacobian = space.jacobian(mode.x)
-        points, covariance = (
-            [space.at(x).params for x in around],
-            jacobian @ mode.covariance @ jacobian.T,
-        )
-        setting, has_moved = accuracy.choose(setting, points, covariance, cores)
-    return setting, mode
+        points, jacobian = [space.at(x).params for x in around], space.jacobian(mode.x)
+        finer = accuracy.choose(setting, points, jacobian @ mode.covariance @ jacobian.T, cores)
+        if finer == setting:
+            return setting, mode
+        setting, mode = finer, search(finer, space, tolerance, cores, mode)

@@ -8,7 +8,7 @@ import numba
 import numpy as np
 from scipy.special import expit, logit
 
-from .._core.lanes import DENSITY, Lanes, exp, log, where
+from .._core.lanes import DENSITY, Lanes, exp, log, sqrt, where
 from .._core.special import log_cdf, log_gamma, logistic
 from .._typing import Bools, Floats, Ints, Tensor
 from .parameters import Coordinate, half_normal, log_normal
@@ -33,7 +33,8 @@ class Family:
         """Return the log density g, dg/du, -d2g/du2, dg/da and dg/db. This is compiled.
 
         Terms without u may go in a `normaliser` of the same form, which runs once for each value
-        and not at every node.
+        and not at every node. If g is far from concave in u, add a concave `guide` like it.
+        Sampled effects are measured from its mode, which does not jump as the parameters move.
         """
         raise NotImplementedError
 
@@ -96,9 +97,10 @@ def _compiled(function: Any) -> Any:
     return numba.cfunc(DENSITY, cache=True, error_model="numpy")(function)
 
 
-def addresses(family: Family) -> tuple[int, int]:
-    normaliser = getattr(family, "normaliser", None)
-    return _compiled(family.density).address, _compiled(normaliser).address if normaliser else 0
+def addresses(family: Family) -> tuple[int, ...]:
+    guide = getattr(family, "guide", family.density)
+    functions = family.density, guide, getattr(family, "normaliser", None)
+    return tuple(_compiled(function).address if function else 0 for function in functions)
 
 
 class Normal(Family):
@@ -141,6 +143,14 @@ class StudentT(Family):
         tail, weight = log(1.0 + r * r / scale), (nu + 1.0) / (scale + r * r)
         curve, pull = weight * (scale - r * r) / (scale + r * r), weight * r * r
         return -0.5 * (nu + 1.0) * tail, weight * r, curve, pull / sigma, 0.5 * (pull / nu - tail)
+
+    @staticmethod
+    def guide(u: Lanes, y: Lanes, n: Lanes, sigma: Lanes, nu: Lanes) -> Density:
+        # A hyperbola, with the same curvature at the peak and about the same on average.
+        r, scale = y - u, nu * sigma * sigma
+        root = sqrt(1.0 + r * r / (0.4 * scale))
+        weight = (nu + 1.0) / (scale * root)
+        return -0.4 * (nu + 1.0) * root, weight * r, weight / (root * root), 0.0 * u, 0.0 * u
 
     @staticmethod
     def normaliser(u: Lanes, y: Lanes, n: Lanes, sigma: Lanes, nu: Lanes) -> Density:
