@@ -39,6 +39,7 @@ def calls(n: int, folder: Path) -> dict[str, float]:
     model = timed(pj.JointModel, study, LINE, dict.fromkeys("ab", "x + w + value(y)"))
     timed(model.maximize)
     fit = timed(model.fit, **QUIET)
+    timed(getattr, fit, "idata", label="idata")
     timed(model.build)
     for method in (
         model.log_likelihood,

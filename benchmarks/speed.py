@@ -1,8 +1,9 @@
 """Prints the speed tables, beside JMbayes2 and FastJM where R has them.
 
-    python benchmarks/speed.py [fits] [large] [waits] [shapes] [--no-peers]
+    python benchmarks/speed.py [fits] [risks] [large] [waits] [shapes] [--no-peers] [--openmp]
 
 Every figure comes from a fresh process. With the peers, the whole takes about half an hour.
+JMbayes2 gets one thread a chain, its best case. `--openmp` leaves it its default.
 """
 
 import json
@@ -20,8 +21,7 @@ HERE = Path(__file__).parent
 
 def run(*command, **environment):
     """Return the JSON that a command prints last, and the seconds from its start to its exit."""
-    # With more threads than cores, the chains of JMbayes2 hold each other up.
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"} | environment
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"} | environment
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     began = time.perf_counter()
     done = subprocess.run(
@@ -48,23 +48,19 @@ def peer(package, name):
         return None
     if subprocess.run(["Rscript", "-e", f"library({package})"], capture_output=True).returncode:
         return None
-    return run("Rscript", HERE / "peers.R", name, FOLDER)
+    # With more threads than cores, the chains of JMbayes2 hold each other up.
+    threads = {} if "--openmp" in sys.argv else {"OMP_NUM_THREADS": "1"}
+    return run("Rscript", HERE / "peers.R", name, FOLDER, **threads)
+
+
+def text(cell):
+    if not isinstance(cell, float):
+        return str(cell)
+    return f"{cell:.3g}" if cell < 100 else f"{cell:,.0f}"
 
 
 def row(*cells, header=False):
-    print(
-        "|",
-        " | ".join(
-            f"{c:,.3g}"
-            if isinstance(c, float) and c < 100
-            else f"{c:,.0f}"
-            if isinstance(c, float)
-            else str(c)
-            for c in cells
-        ),
-        "|",
-        flush=True,
-    )
+    print("|", " | ".join(map(text, cells)), "|", flush=True)
     if header:
         print("|" + " --- |" * len(cells))
 
@@ -92,11 +88,9 @@ def fits():
         "ESS a second, ratio",
         header=True,
     )
-    marginal = [
-        (name, "auto")
-        for name in ("pbc_value", "pbc_competing", "pbc_three", "pbc_binary", "sim5000")
-    ]
-    for name, formulation in [*marginal, ("pbc_value", "sampled"), ("pbc_competing", "sampled")]:
+    jobs = [(name, each) for name in ("pbc_value", "pbc_competing") for each in ("auto", "sampled")]
+    jobs += [(name, "auto") for name in ("pbc_three", "pbc_binary", "sim5000")]
+    for name, formulation in jobs:
         fit = ours("fit", name, formulation, repeats=3)
         other = peer("JMbayes2", name)
         beside = [""] * 4
@@ -110,7 +104,9 @@ def fits():
                 rates,
             ]
         row(name, fit["used"], *stages(fit), *beside)
-    print()
+
+
+def risks():
     times, other = ours("predict", "pbc_competing"), peer("JMbayes2", "pbc_competing")
     row(
         "predict_risk: 100 subjects",
@@ -163,7 +159,7 @@ def shapes():
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (fits, large, waits, shapes)}
+    tables = {table.__name__: table for table in (fits, risks, large, waits, shapes)}
     with tempfile.TemporaryDirectory() as folder:
         FOLDER = Path(folder)
         ours("maximize", "pbc_binary")  # fills the disk cache

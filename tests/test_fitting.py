@@ -70,10 +70,21 @@ def test_a_covariance_at_its_boundary(change, formulation):
     assert_close_to(fit, TRUTH | change)
 
 
-def test_heavy_tails_and_a_gross_outlier_under_both_formulations():
-    visits, subjects = (table[table["id"] <= 60] for table in pj.datasets.pbc())
-    lone = visits.groupby("id")["id"].transform("size") == 1
-    visits.loc[lone.idxmax(), "bili"] *= 1000
+def test_a_gross_outlier_at_a_lone_visit_leaves_the_effect_to_its_prior():
+    table = pd.DataFrame({"id": [1, 2], "t": 0.0, "y": [8.0, 0.5], "follow_up": 1.0})
+    model = pj.JointModel(
+        pj.Study(table.assign(status="censored"), **SIMULATED),
+        {"y": pj.Marker("y ~ 1", family="student_t")},
+        {"a": pj.Hazard("1", "constant")},
+    )
+    params = {"y_coef[Intercept]": 0, "y_sigma": 0.2, "y_nu": 3, "re_sd[y:Intercept]": 1}
+    b = np.linspace(-10, 12, 20_001)
+    exact = np.log(np.trapezoid(stats.norm.pdf(b) * stats.t.pdf(8, 3, b, 0.2), b)) - 1
+    assert model.log_likelihood(params | {"a_log_rate": 0})[1] == pytest.approx(exact, abs=1e-3)
+
+
+def test_heavy_tails_agree_under_both_formulations():
+    visits, subjects = (table[table["id"] <= 100] for table in pj.datasets.pbc())
     marker, hazard = replace(BILI["bili"], family="student_t"), pj.Hazard("age", "constant")
     model = pj.JointModel(
         pj.Study(visits, subjects, **PBC), {"y": marker}, {"dead": hazard, "transplanted": hazard}

@@ -18,7 +18,7 @@ from .priors import Priors
 from .space import Space
 
 MAX_SAMPLED = 25_000  # subjects times effects, past which "auto" stays marginal
-_MANY_NODES = 200  # past which sampling the effects is the faster
+_MANY_NODES = 100  # past which sampling the effects is the faster
 _LEAST_FALL = 4.8  # where a normal falls by 8
 _TOLERANCE = 0.5  # sds from the mode; warm-up does the rest
 
