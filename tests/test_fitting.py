@@ -85,10 +85,9 @@ def test_a_gross_outlier_at_a_lone_visit_leaves_the_effect_to_its_prior():
 
 def test_heavy_tails_agree_under_both_formulations():
     visits, subjects = (table[table["id"] <= 100] for table in pj.datasets.pbc())
-    marker, hazard = replace(BILI["bili"], family="student_t"), pj.Hazard("age", "constant")
-    model = pj.JointModel(
-        pj.Study(visits, subjects, **PBC), {"y": marker}, {"dead": hazard, "transplanted": hazard}
-    )
+    marker = replace(BILI["bili"], family="student_t")
+    hazard = pj.Hazard("value(y)", "constant", ["dead", "transplanted"])
+    model = pj.JointModel(pj.Study(visits, subjects, **PBC), {"y": marker}, {"event": hazard})
     marginal, sampled = (model.fit(each, **QUIET) for each in ("marginal", "sampled"))
     assert pj.compare_formulations(marginal, sampled).agree
     assert sampled.idata["sample_stats"]["n_steps"].mean() < 40
