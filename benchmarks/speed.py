@@ -85,7 +85,7 @@ def fits():
         "JMbayes2: seconds, ESS",
         "to ESS 1,000",
         "times faster",
-        "ESS a second, ratio",
+        "at the same ESS",
         header=True,
     )
     jobs = [(name, each) for name in ("pbc_value", "pbc_competing") for each in ("auto", "sampled")]
@@ -95,14 +95,12 @@ def fits():
         other = peer("JMbayes2", name)
         beside = [""] * 4
         if other:
-            scaled = other["seconds"] + other["sampling"] * (1000 / other["ess"] - 1)
-            rates = fit["ess"] / fit["sampling"] / (other["ess"] / other["sampling"])
-            beside = [
-                f"{other['seconds']:.0f}, {other['ess']:.0f}",
-                scaled,
-                scaled / fit["seconds"],
-                rates,
-            ]
+            aimed, same = (
+                other["seconds"] + other["sampling"] * (ess / other["ess"] - 1)
+                for ess in (1000, fit["ess"])
+            )
+            measured = f"{other['seconds']:.0f}, {other['ess']:.0f}"
+            beside = [measured, aimed, aimed / fit["seconds"], same / fit["seconds"]]
         row(name, fit["used"], *stages(fit), *beside)
 
 

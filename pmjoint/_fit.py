@@ -65,16 +65,20 @@ class Fit:
             "sampling_seconds": run.seconds,
             "seconds": time.perf_counter() - began,
         }
-        if len(model.study) <= posterior.FEW_SUBJECTS and not run.chains.interrupted:
-            fit._owed = options.threads, run.seed
-        return fit
+        return fit if run.chains.interrupted else fit._owing(options.threads, run.seed)
+
+    def _owing(self, cores: int, seed: Seed) -> Self:
+        """Leave subjects' results to the first use of `idata`, unless there would be too many."""
+        if posterior.is_small(self.model, self._params):
+            self._owed = cores, seed
+        return self
 
     @property
     def idata(self) -> xr.DataTree:
         """ArviZ's tree, in the user's units.
 
         The `log_likelihood` group and, for a marginal fit, `re` are computed when it is first
-        used. Past 2,000 subjects, only `add_subjects` computes them.
+        used. Past 2,000 subjects or 2 GB, only `add_subjects` computes them.
         """
         if self._owed is not None:
             self._add_subjects(*self._owed)
@@ -150,7 +154,7 @@ class Fit:
 
     def _add_subjects(self, cores: int, seed: Seed) -> None:
         model, params = self.model, self._params
-        posterior.refuse_too_many(params, len(model.study) * (1 + model._design.effects.q))
+        posterior.refuse_too_many(model, params)
         likelihood = self._likelihood
         if "re" not in self._tree["posterior"]:
             self._tree["posterior"]["re"] = posterior.by_subject(
@@ -197,10 +201,11 @@ class Fit:
         )
         if len(more._params) < chains:
             return self._warned()
-        if "log_likelihood" in self.idata.children or "log_likelihood" in more.idata.children:
-            self.add_subjects(seed)
+        has_subjects = "log_likelihood" in self.idata.children
+        if has_subjects:
             more.add_subjects(seed)
-        return type(self)(self.model, posterior.join(self._tree, more.idata))._warned()
+        joined = type(self)(self.model, posterior.join(self._tree, more._tree))
+        return (joined if has_subjects else joined._owing(options.threads, 0))._warned()
 
     def save(self, path: str | os.PathLike[str], *, subjects: bool = True) -> None:
         """Write one netCDF file, which `load` and ArviZ open.

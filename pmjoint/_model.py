@@ -176,7 +176,7 @@ class JointModel:
         chains, cores : int, optional
             By default every core is used, with one chain each, from 2 to 4.
         target_accept : float, optional
-            By default 0.8, and higher if that gives divergences.
+            By default 0.75 with long steps, and then 0.8 or more if the posterior needs care.
         integration : GaussHermite or MonteCarlo, optional
             By default, the cheapest rule that moves no posterior mean by 0.05 sd.
         """

@@ -12,6 +12,7 @@ from scipy import stats
 
 import pmjoint as pj
 from pmjoint._inference import accuracy, nuts, plan
+from pmjoint._results import posterior
 
 from .studies import BILI, LINE, PBC, QUIET, SIMULATED, TRUTH, WEIBULL, pbc_model, simulated
 
@@ -225,6 +226,16 @@ def test_subjects_results_do_not_depend_on_when_they_are_asked_for(competing, ma
     fit = competing.fit("marginal", **QUIET)
     assert len(fit.summary(var_names=["re"], kind="stats")) == 2 * len(competing.study)
     assert fit.add_subjects(5).idata["posterior"].equals(marginal.idata["posterior"])
+
+
+def test_a_run_too_long_for_subjects_results_still_saves(competing, monkeypatch, tmp_path):
+    monkeypatch.setattr(posterior, "MAX_VALUES", 1_000_000)
+    fit = competing.fit(**QUIET).extend(100, **QUIET)
+    fit.save(tmp_path / "fit.nc")
+    assert pj.load(tmp_path / "fit.nc").params.equals(fit.params)
+    with pytest.raises(pj.SpecificationError, match="thin"):
+        fit.add_subjects()
+    assert "re" in fit.thin(100).add_subjects().idata["posterior"]
 
 
 def test_a_large_study_does_not_trust_a_mode_from_a_coarse_rule():

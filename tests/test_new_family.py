@@ -36,6 +36,9 @@ class Logistic(Family):
     def sample(self, rng, mean, n, a, b):
         return rng.logistic(mean, a)
 
+    def observe(self, pm, name, u, y, n, a, b):
+        return pm.Logistic(name, u, a, observed=y)
+
 
 @pytest.fixture(autouse=True)
 def _listed(monkeypatch):
@@ -55,6 +58,7 @@ def test_it_simulates_fits_and_predicts():
     markers = {"y": pj.Marker("y ~ t + x", "t", "logistic")}
     model = pj.JointModel(simulated(300, markers=markers), markers, WEIBULL)
     assert_recovers(model.maximize(), TRUTH)
+    assert model.build("sampled")["y"].owner.op.name == "logistic"
     fit = model.fit(**QUIET)
     assert fit.residuals()["residual"].std() == pytest.approx(0.9, abs=0.1)
     at_start = fit.population_marker(covariates(1).assign(x=0), times=0)

@@ -16,7 +16,7 @@ from .._typing import Floats, Seed
 if TYPE_CHECKING:
     from .._model import JointModel
 
-FEW_SUBJECTS = 2_000  # past this, `re` and `log_likelihood` are computed on request
+_FEW_SUBJECTS = 2_000
 DRAW = ("chain", "draw")
 
 
@@ -60,8 +60,17 @@ def by_subject(model: "JointModel", values: Floats) -> xr.DataArray:
     )
 
 
-def refuse_too_many(params: Floats, each: int) -> None:
-    if (values := params[..., 0].size * each) > MAX_VALUES:
+def _subject_values(model: "JointModel", params: Floats) -> int:
+    return params[..., 0].size * len(model.study) * (1 + model._design.effects.q)
+
+
+def is_small(model: "JointModel", params: Floats) -> bool:
+    """Say if `re` and `log_likelihood` are cheap enough to compute unasked."""
+    return len(model.study) <= _FEW_SUBJECTS and _subject_values(model, params) <= MAX_VALUES
+
+
+def refuse_too_many(model: "JointModel", params: Floats) -> None:
+    if (values := _subject_values(model, params)) > MAX_VALUES:
         raise SpecificationError(
             f"That would hold {values:,} numbers, and the limit is {MAX_VALUES:,}. Keep fewer "
             "draws with `fit.thin()`. `fit.random_effects()` and `fit.loo()` need no such array."
