@@ -1,6 +1,7 @@
 """Hard fits, priors, and the sampler's own checks."""
 
 import _thread
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -171,7 +172,10 @@ def test_a_short_run_says_so_and_can_be_continued(competing):
     assert not np.isin(longer._params[:, 40:], short._params).any()
 
 
-def test_an_interrupt_keeps_the_draws(competing, monkeypatch):
+def test_an_interrupt_keeps_the_draws(competing, monkeypatch, request):
+    # A shell's background jobs ignore interrupts.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     density, calls = plan.Plan.density, iter(range(10**9))
 
     def interrupting(self, cores):

@@ -43,9 +43,9 @@ def to_tree(model: "JointModel", run: Run) -> xr.DataTree:
 def from_tree(design: Design, idata: xr.DataTree) -> Floats:
     """Return the population parameters, shape (chains, draws, parameters)."""
     posterior = idata["posterior"]
-    return np.concatenate(
-        [np.atleast_3d(posterior[name].to_numpy()) for name in design.layout.variables], axis=2
-    )
+    parts = [np.atleast_3d(posterior[name].to_numpy()) for name in design.layout.variables]
+    # Sums round by the order in memory, which must be the same after loading.
+    return np.ascontiguousarray(np.concatenate(parts, axis=2))
 
 
 def by_subject(model: "JointModel", values: Floats) -> xr.DataArray:
