@@ -97,10 +97,11 @@ class Plan:
 
     def has_long_tail(self, cores: int) -> bool:
         """Say if the log density falls far less than a normal's, 4 sds out along some axis."""
-        density, steps = self.density(cores), 4 * np.eye(self.space.size, self.size)
+        density = self.density(cores)
+        probes = (z * np.eye(1, self.size, i)[0] for i in range(self.space.size) for z in (4, -4))
         with np.errstate(all="ignore"):
-            peak, *others = (density(z)[0] for z in (np.zeros(self.size), *steps, *-steps))
-        return any(peak - value < _LEAST_FALL for value in others)
+            peak = density(np.zeros(self.size))[0]
+            return any(peak - density(z)[0] < _LEAST_FALL for z in probes)
 
     def params(self, z: Floats) -> Floats:
         """Turn draws (chains, draws, size) into parameters (chains, draws, parameters)."""

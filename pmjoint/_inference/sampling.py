@@ -15,7 +15,7 @@ from .plan import Plan
 
 MAX_VALUES = 250_000_000  # chains times draws times dimensions
 _DRAWS, _MOST_DRAWS = 1000, 8000
-_LEAST_WORTH = 0.2
+_LEAST_WORTH = 0.2  # the ESS of one draw, below which a brisk run has stuck
 # Each pace's target_accept, and whether it is brisk. A run that fails goes on to the next.
 _PACES = ((0.75, True), (0.8, False), (0.93, False), (0.99, False))
 
@@ -100,9 +100,11 @@ def sample(plan: Plan, options: Options) -> Run:
 
 def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterator[Run]:
     """Yield ever better runs, until one passes the checks or nothing more can be done."""
-    paces, run = [(options.target_accept or 0.0, False)], None
-    if not options.target_accept:
+    if options.target_accept:
+        paces = [(options.target_accept, False)]
+    else:
         paces = list(_PACES[1:] if plan.has_long_tail(options.threads) else _PACES)
+    run = None
 
     def draw(count: int) -> Run:
         accept, is_brisk = paces[0]
@@ -116,7 +118,8 @@ def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterato
         yield replace(run, shift=shift.both)
         finer, slower = plan.setting.climb(*shift.rungs), run.is_hasty and len(paces) > 1
         if finer != plan.setting or slower:
-            plan, run, paces = plan.refined(finer), None, paces[slower:]
+            plan, run = plan.refined(finer), None
+            paces = paces[1:] if slower else paces
             continue
         done, shortfall = run.params.shape[1], run.diagnostics.shortfall
         most = min(_MOST_DRAWS, MAX_VALUES // (options.chain_count * plan.size))
