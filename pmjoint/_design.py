@@ -20,6 +20,7 @@ from ._data.study import Study
 from ._errors import SpecificationError, few
 from ._spec import Discrete, Hazard, Marker
 from ._terms.associations import ASSOCIATIONS, Link
+from ._terms.breaks import find_breaks
 from ._terms.cause import CauseModel, Outcomes, learn_cause
 from ._terms.effects import DiscreteEffects, Effects, NormalEffects
 from ._terms.formula import Formula
@@ -214,7 +215,7 @@ class Design:
             ]
             if cause.baseline.has_jumps or (soft and cause.baseline.knots):
                 common += [*cause.baseline.knots, self.horizon]
-        return _breaks(cohort, lagged, soft, common, list(more))
+        return find_breaks(cohort, lagged, self.horizon, soft, common, list(more))
 
     def time_nodes(
         self, subject: Ints, start: Floats, end: Floats, breaks: Breaks, nodes: int
@@ -243,21 +244,6 @@ def _markers(
     return models
 
 
-def _breaks(
-    cohort: Cohort,
-    lagged: list[tuple[Formula, float]],
-    soft: bool,
-    common: list[float],
-    own: list[tuple[Ints, Floats]],
-) -> Breaks:
-    time = cohort.names.time
-    for formula, lag in dict.fromkeys(lagged):
-        common += [lag + t for t in [0.0, *formula.jumps(time), *formula.knots(time) * soft]]
-        own += [(subject, lag + t) for subject, t in formula.changes(cohort)]
-    keys = np.unique(np.concatenate([np.empty(0), *(subject + 1j * t for subject, t in own)]))
-    return Breaks(np.unique([t for t in common if t > 0]), keys.real.astype(np.intp), keys.imag)
-
-
 @dataclass(frozen=True)
 class _Trajectory:
     marker: MarkerModel
@@ -273,7 +259,8 @@ class _Trajectory:
         owner, end = keys.real.astype(np.intp), keys.imag
         is_first = np.diff(owner, prepend=-1) != 0
         start = np.where(is_first, 0.0, np.roll(end, 1))
-        breaks = _breaks(self.cohort, [(part, 0.0) for part in self.marker.parts], True, [], [])
+        parts = [(part, 0.0) for part in self.marker.parts]
+        breaks = find_breaks(self.cohort, parts, self.horizon, True, [], [])
         stretch, t, weight = time_rule(owner, start, end, breaks, 15, self.horizon)
         rows = self.at(owner[stretch], t, t) * weight[:, None]
         sums = np.stack([np.bincount(stretch, column, len(keys)) for column in rows.T], axis=1)

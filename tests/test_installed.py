@@ -1,6 +1,7 @@
 """The package as users install it, and its limits under a memory cap."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -72,3 +73,27 @@ print((at_the_limit - model.log_likelihood(case.truth)).abs().max())
 def test_limits_hold_under_a_memory_cap():
     environment = os.environ | {"NUMBA_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
     assert float(python("-c", CAPPED, cwd=ROOT, env=environment).stdout) < 0.02
+
+
+STALE = """
+from tests.cases import CASES
+case = CASES["poisson"]
+print(case.model().log_likelihood(case.truth).sum())
+"""
+
+
+def test_a_change_to_any_compiled_file_compiles_again(tmp_path):
+    for folder in ("pmjoint", "tests"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    before = float(python("-c", STALE, cwd=tmp_path).stdout)
+    assert "Compiling" not in python("-c", STALE, cwd=tmp_path).stderr
+    # One file that the kernel calls, and one that only families do. Neither is cached itself.
+    for name, old, new in [
+        ("nodes.py", "    return result\n", "    return result + 1.0\n"),
+        ("special.py", "series - log(product)", "series - log(product) - 100.0"),
+    ]:
+        (path,) = tmp_path.glob(f"pmjoint/**/{name}")
+        path.write_text(path.read_text().replace(old, new))
+    subjects, counts = 6, 10
+    after = float(python("-c", STALE, cwd=tmp_path).stdout)
+    assert after == pytest.approx(before + subjects + 100 * counts)

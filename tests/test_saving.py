@@ -85,10 +85,10 @@ def test_a_failed_save_leaves_the_old_file(marginal, tmp_path, monkeypatch):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
-@pytest.mark.parametrize("path", sorted(SAVED.glob("*.nc")), ids=lambda path: path.name)
-def test_fits_from_every_released_format_open(path):
-    # Never regenerate these files: add one for each new format.
-    fit, expected = pj.load(path), json.loads(path.with_suffix(".json").read_text())
+def test_a_fit_from_the_first_release_opens():
+    # Never regenerate the files in this folder: add one for each new format.
+    fit = pj.load(SAVED / "format-1.nc")
+    expected = json.loads((SAVED / "format-1.json").read_text())
     assert fit.params.to_dict() == pytest.approx(expected["means"], rel=1e-12)
     assert fit.predict_risk(**QUESTION)["mean"].tolist() == pytest.approx(
         expected["risks"], abs=0.002
@@ -97,6 +97,17 @@ def test_fits_from_every_released_format_open(path):
         expected["log_likelihood"], abs=0.05
     )
     assert fit.idata["posterior"]["re"].sizes["subject"] == len(fit.model.study)
+
+
+@pytest.mark.parametrize("name", ["splines", "entry", "discrete"])
+def test_fits_in_format_1_keep_their_meaning(name):
+    fit = pj.load(SAVED / f"format-1-{name}.nc")
+    expected = json.loads((SAVED / f"format-1-{name}.json").read_text())
+    assert fit.params.to_dict() == pytest.approx(expected["means"], rel=1e-12)
+    tables = [table[table["id"].isin([2, 7, 11])] for table in (VISITS, SUBJECTS)]
+    assert fit.predict_risk(*tables, landmark=3, times=7)["mean"].tolist() == pytest.approx(
+        expected["risks"], abs=5e-4
+    )
 
 
 def tampered(tmp_path, change):

@@ -7,7 +7,8 @@ the turning of the axes in `rotate` is not differentiated.
 """
 
 from .._typing import Ints
-from .lanes import Table, part, routine, sqrt
+from .compilation import routine
+from .lanes import Table, part, sqrt
 from .layout import (
     EXPOSURE,
     FIRST,

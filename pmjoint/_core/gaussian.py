@@ -6,7 +6,8 @@ The prior of b, normal markers, observed events and families' normalisers all fo
 import math
 
 from .._typing import Floats, Ints
-from .lanes import Lanes, Table, call_density, exp, lane_sum, log, part, routine, sqrt
+from .compilation import routine
+from .lanes import Lanes, Table, call_density, exp, lane_sum, log, part, sqrt
 from .layout import (
     EVENT,
     EXTRA,

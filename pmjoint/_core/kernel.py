@@ -12,8 +12,9 @@ import numpy as np
 
 from .._typing import Floats, Ints
 from .adjoint import differentiate
+from .compilation import entry_point
 from .gaussian import collapse, collapse_gradient, prior_gradient, prior_precision
-from .lanes import entry_point, lane_sum, part, table
+from .lanes import lane_sum, part, table
 from .layout import (
     DRAW,
     FORECAST,

@@ -8,7 +8,6 @@ over a block of them. LLVM splits the vectors to suit the processor. A compariso
 
 import operator
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numba
@@ -52,13 +51,6 @@ LANES, TABLE = _LanesType("Lanes"), _TableType("Table")
 DENSITY = types.UniTuple(LANES, 5)(*[LANES] * 5)
 register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
 register_model(_TableType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _TABLE))
-
-_compile: Any = partial(numba.njit, error_model="numpy", no_cfunc_wrapper=True)
-# Routines that only other compiled code calls need no Python entry point, and compile sooner.
-routine = _compile(no_cpython_wrapper=True)
-entry_point = _compile(cache=True, nogil=True)
-# Handing the GIL to another chain and back takes longer than these do.
-short_entry_point = _compile(cache=True)
 
 
 def aligned(size: int) -> Floats:

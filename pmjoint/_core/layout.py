@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from .lanes import Table, part, routine
+from .compilation import routine
+from .lanes import Table, part
 
 # A row's slots. Its predictor is u = OFFSET + sum over d of (LOADING + d) * b[d], and it adds
 # WEIGHT * g(u) to the log integrand. The other four slots are the arguments of g.

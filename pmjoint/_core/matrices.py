@@ -1,6 +1,7 @@
 """Small dense matrices, one in each lane."""
 
-from .lanes import Lanes, Table, log, routine, sqrt
+from .compilation import routine
+from .lanes import Lanes, Table, log, sqrt
 
 
 @routine

@@ -1,7 +1,8 @@
 """The sum over the nodes, and the means taken under it."""
 
 from .._typing import Floats, Ints
-from .lanes import Lanes, Table, exp, lanes, log, part, routine, where
+from .compilation import routine
+from .lanes import Lanes, Table, exp, lanes, log, part, where
 from .layout import (
     DENSITY,
     EXPOSURE,

@@ -1,7 +1,8 @@
 """Where the nodes go: the integrand's mode, its curvature, and the directions that need nodes."""
 
 from .._typing import Ints
-from .lanes import Lanes, Table, any_lane, call_density, exp, lanes, log, part, routine, sqrt, where
+from .compilation import routine
+from .lanes import Lanes, Table, any_lane, call_density, exp, lanes, log, part, sqrt, where
 from .layout import (
     EVENT,
     EXPOSURE,

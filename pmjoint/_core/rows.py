@@ -4,7 +4,8 @@ Each slot of a row is a sum of terms, a coefficient times a column of data.
 """
 
 from .._typing import Floats, Ints
-from .lanes import Lanes, Table, exp, lanes, part, routine
+from .compilation import routine
+from .lanes import Lanes, Table, exp, lanes, part
 from .layout import COLUMNS, END, LOADING, OFFSET, POOLED, STATIC, TABLE, VARYING, WEIGHT
 
 

@@ -2,8 +2,9 @@
 
 import math
 
+from .compilation import routine
 from .gaussian import LOG_ROOT_TWO_PI
-from .lanes import Lanes, erfc, exp, log, routine, where
+from .lanes import Lanes, erfc, exp, log, where
 
 
 @routine

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from .._typing import Floats, Ints
-from .lanes import routine, short_entry_point
+from .compilation import routine, short_entry_point
 
 # Columns of the table of coordinates, and its kinds of prior.
 LOWER, UPPER, CENTRE, SCALE, PRIOR, A, B, PARENT, COUNTS = range(9)

@@ -17,11 +17,11 @@ from .._data.study import Study
 from .._errors import DataError, SpecificationError
 from .._model import JointModel
 from .._spec import Discrete, Hazard, Marker, Prior
+from .migration import FORMAT, upgrade
 
 if TYPE_CHECKING:
     from .._fit import Fit
 
-FORMAT = 1
 _TABLES = ("study_visits", "study_subjects")
 
 
@@ -141,12 +141,12 @@ def load(path: str | os.PathLike[str]) -> "Fit":
     version = tree.attrs.pop("pmjoint_format", None)
     if version is None:
         raise DataError(f"{os.fspath(path)!r} is a netCDF file, but `Fit.save` did not write it.")
-    if str(version) != str(FORMAT):
+    if str(version) not in map(str, range(1, FORMAT + 1)):
         raise DataError(
             f"{os.fspath(path)!r} has format {version}. Upgrade pmjoint, which reads {FORMAT}."
         )
     try:
-        fit = Fit(_read_model(tree), tree.drop_nodes(_TABLES, errors="ignore"))
+        fit = Fit(_read_model(tree, int(version)), tree.drop_nodes(_TABLES, errors="ignore"))
         repr(fit)  # reads all that a fit must have
     except (DataError, SpecificationError):
         raise
@@ -155,8 +155,9 @@ def load(path: str | os.PathLike[str]) -> "Fit":
     return fit
 
 
-def _read_model(tree: xr.DataTree) -> JointModel:
+def _read_model(tree: xr.DataTree, version: int) -> JointModel:
     fields = json.loads(tree.attrs.pop("pmjoint_model"), object_hook=_restored)
+    upgrade(version, fields, tree)
     labels = {key: tuple(fields["names"][key]) for key in ("censored", "unknown")}
     names = Names(**fields["names"] | labels)
     study = None

@@ -1,13 +1,12 @@
 """The distributions of markers. A family is one class here, and an entry in `FAMILIES`."""
 
-from functools import cache
 from itertools import pairwise
 from typing import Any, ClassVar
 
-import numba
 import numpy as np
 from scipy.special import expit, logit
 
+from .._core.compilation import callback
 from .._core.lanes import DENSITY, Lanes, exp, log, sqrt, where
 from .._core.special import log_cdf, log_gamma, logistic
 from .._typing import Bools, Floats, Ints, Tensor
@@ -91,16 +90,10 @@ class Family:
         raise NotImplementedError
 
 
-@cache
-def _compiled(function: Any) -> Any:
-    """Compile a function, or load it from disk. The cache keeps its code alive."""
-    return numba.cfunc(DENSITY, cache=True, error_model="numpy")(function)
-
-
 def addresses(family: Family) -> tuple[int, ...]:
     guide = getattr(family, "guide", family.density)
     functions = family.density, guide, getattr(family, "normaliser", None)
-    return tuple(_compiled(function).address if function else 0 for function in functions)
+    return tuple(callback(function, DENSITY).address if function else 0 for function in functions)
 
 
 class Normal(Family):
