@@ -10,7 +10,6 @@ from functools import cache
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 
 from ._core import layout as slots
 from ._core.rules import Breaks, time_rule
@@ -19,14 +18,17 @@ from ._data.cohort import Cohort, Names
 from ._data.study import Study
 from ._errors import SpecificationError, few
 from ._spec import Discrete, Hazard, Marker
-from ._terms.associations import ASSOCIATIONS, Link
+from ._terms.associations import Link
 from ._terms.breaks import find_breaks
-from ._terms.cause import CauseModel, Outcomes, learn_cause
+from ._terms.cause import CauseModel, Outcomes, learn_cause, typical_size
+from ._terms.clock import Clock
 from ._terms.effects import DiscreteEffects, Effects, NormalEffects
 from ._terms.formula import Formula
 from ._terms.marker import MarkerModel, learn_marker
 from ._terms.parameters import Coordinate, Layout
-from ._typing import Floats, Ints
+from ._terms.scales import EffectScales
+from ._terms.trajectory import Trajectory
+from ._typing import Bools, Floats, Ints
 
 MAX_EFFECTS, MAX_PARAMETERS = 30, 1_000
 _RESOLVES_KNOTS = 15  # a time rule with this many nodes also breaks at splines' knots
@@ -60,18 +62,27 @@ class Design:
         markers: Mapping[str, Marker],
         hazards: Mapping[str, Hazard],
         discrete: Discrete | None,
+        population: str,
     ) -> Self:
         cohort, outcomes = study._cohort, read_outcomes(study, hazards)
-        end = outcomes.end
+        clock, end = Clock.learn(population, outcomes.entry, outcomes.end), outcomes.end
         state: dict[str, Any] = {
-            "clock": {"horizon": float(end.max()), "typical": float(end.mean())},
+            "clock": clock._asdict(),
             "subjects": len(end),
             "censored": int((outcomes.cause < 0).sum()),
             "markers": {name: learn_marker(name, m, cohort, end) for name, m in markers.items()},
         }
         models = _markers(markers, state, Layout())
+
+        @cache
+        def size_of(link: Link) -> tuple[float, float]:
+            path = Trajectory(models[link.marker], cohort, clock.horizon)
+            return typical_size(link, path, outcomes)
+
         state["causes"] = {
-            name: learn_cause(name, spec, cohort, outcomes, outcomes.cause == k, models)
+            name: learn_cause(
+                name, spec, cohort, outcomes, outcomes.cause == k, models, clock, size_of
+            )
             for k, (name, spec) in enumerate(hazards.items())
         }
         design = cls.create(cohort.names, state, markers, hazards, discrete)
@@ -112,7 +123,7 @@ class Design:
         models = _markers(markers, state, layout)
         causes = {
             name: CauseModel.create(
-                name, spec, state["causes"][name], layout, models, state["clock"]
+                name, spec, state["causes"][name], layout, models, Clock(**state["clock"])
             )
             for name, spec in hazards.items()
         }
@@ -121,7 +132,7 @@ class Design:
             raise SpecificationError(
                 f"A joint model takes 1 to {MAX_EFFECTS} random effects, not {len(labels)}."
             )
-        scales = np.concatenate([marker.effect_scales for marker in models.values()])
+        scales = EffectScales.join([marker.effect_scales for marker in models.values()])
         effects: Effects = NormalEffects(labels, scales)
         if discrete is not None:
             effects = DiscreteEffects(labels, scales, discrete.points)
@@ -134,8 +145,12 @@ class Design:
         return cls(names, state, layout, models, causes, effects, coordinates)
 
     @property
+    def clock(self) -> Clock:
+        return Clock(**self.state["clock"])
+
+    @property
     def horizon(self) -> float:
-        return float(self.state["clock"]["horizon"])
+        return self.clock.horizon
 
     @property
     def columns(self) -> set[str]:
@@ -149,10 +164,20 @@ class Design:
         return len(self.coordinates) - len(self.effects.priors())
 
     def priors(self) -> list[Coordinate]:
-        typical = self.state["clock"]["typical"]
-        priors = [prior for marker in self.markers.values() for prior in marker.priors(typical)]
-        priors += [prior for cause in self.causes.values() for prior in cause.priors()]
-        return priors + self.effects.priors()
+        """Give the default priors of the parameters before those of the effects."""
+        duration = self.clock.duration
+        priors = [prior for marker in self.markers.values() for prior in marker.priors(duration)]
+        return priors + [prior for cause in self.causes.values() for prior in cause.priors()]
+
+    @property
+    def baseline_coefficients(self) -> Ints:
+        """The positions of splines' and steps' coefficients, and of their smoothing scales."""
+        flexible = [c.at.ravel() for c in self.causes.values() if c.baseline.default_knots]
+        return np.concatenate([np.empty(0, np.intp), *flexible])
+
+    @property
+    def regression_coefficients(self) -> Ints:
+        return np.concatenate([part.coef for part in self._parts])
 
     def refuse_unidentified(self) -> None:
         problems = [problem for part in self._parts for problem in part.state["problems"]]
@@ -168,10 +193,10 @@ class Design:
         """Check and order a user's parameters. The likelihood needs no smoothing scales."""
         priors, rows = self.priors(), self.layout.rows
         smoothing = [
-            v.positions for k, v in self.layout.variables.items() if k.endswith("_baseline_sd")
+            at[-1] for c in self.causes.values() if c.baseline.default_knots for at in c.at
         ]
-        values = self.layout.vector(params, [i for positions in smoothing for i in positions])
-        for i, prior in enumerate(priors[: self.head]):
+        values = self.layout.vector(params, smoothing)
+        for i, prior in enumerate(priors):
             value = sum(values[j] * w for j, w in (prior.combination or {i: 1.0}).items())
             if not prior.lower < value < prior.upper:
                 bound = (
@@ -188,10 +213,8 @@ class Design:
 
         @cache
         def follow(link: Link) -> Floats:
-            rows = ASSOCIATIONS[link.kind].rows
-            assert rows is not None
-            path = _Trajectory(self.markers[link.marker], cohort, self.horizon)
-            return rows(path, subject, np.maximum(time - link.lag, 0))
+            path = Trajectory(self.markers[link.marker], cohort, self.horizon)
+            return path.rows(link, subject, time)
 
         return [
             Rows(slots.EXPOSURE, subject, tuple(cause.terms(cohort, subject, time, follow)))
@@ -218,11 +241,17 @@ class Design:
         return find_breaks(cohort, lagged, self.horizon, soft, common, list(more))
 
     def time_nodes(
-        self, subject: Ints, start: Floats, end: Floats, breaks: Breaks, nodes: int
+        self,
+        subject: Ints,
+        start: Floats,
+        end: Floats,
+        breaks: Breaks,
+        nodes: int,
+        closed: Bools | None = None,
     ) -> tuple[Ints, Floats, Floats]:
         """Return each node's interval, time and weight, for the hazards over (start, end]."""
         singular = any(cause.baseline.is_singular for cause in self.causes.values())
-        return time_rule(subject, start, end, breaks, nodes, self.horizon, singular)
+        return time_rule(subject, start, end, breaks, nodes, self.horizon, singular, closed)
 
     def exposure(
         self, cohort: Cohort, subject: Ints, start: Floats, end: Floats, breaks: Breaks, nodes: int
@@ -242,26 +271,3 @@ def _markers(
         models[name] = MarkerModel.create(name, spec, state["markers"][name], layout, q)
         q = models[name].effects.stop
     return models
-
-
-@dataclass(frozen=True)
-class _Trajectory:
-    marker: MarkerModel
-    cohort: Cohort
-    horizon: float
-
-    def at(self, subject: Ints, time: Floats, covariates_at: Floats) -> Floats:
-        return self.marker.design(self.cohort, subject, time, covariates_at)
-
-    def integral(self, subject: Ints, time: Floats) -> Floats:
-        # Each subject's times cut the axis into stretches, which are integrated once and summed.
-        keys, index = np.unique(subject + 1j * time, return_inverse=True)
-        owner, end = keys.real.astype(np.intp), keys.imag
-        is_first = np.diff(owner, prepend=-1) != 0
-        start = np.where(is_first, 0.0, np.roll(end, 1))
-        parts = [(part, 0.0) for part in self.marker.parts]
-        breaks = find_breaks(self.cohort, parts, self.horizon, True, [], [])
-        stretch, t, weight = time_rule(owner, start, end, breaks, 15, self.horizon)
-        rows = self.at(owner[stretch], t, t) * weight[:, None]
-        sums = np.stack([np.bincount(stretch, column, len(keys)) for column in rows.T], axis=1)
-        return pd.DataFrame(sums).groupby(owner).cumsum().to_numpy()[index]

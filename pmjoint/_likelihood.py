@@ -59,6 +59,16 @@ class Records:
         start = np.zeros(len(self.cohort)) if entry is None else entry
         return replace(self, outcomes=Outcomes(start, start, start, np.full(len(start), -1)))
 
+    @cached_property
+    def start(self) -> Floats:
+        """The time from which each subject's hazards run."""
+        return self.design.clock.exposed_from(self.outcomes.entry)
+
+    @property
+    def is_truncated(self) -> bool:
+        """Whether the likelihood is divided by the probability of surviving to enter."""
+        return bool((self.outcomes.entry > self.start).any())
+
     def runs(self) -> list[range]:
         """Split the subjects into shards, enough of them to use the cores."""
         n = len(self.cohort)
@@ -87,7 +97,7 @@ class Records:
 
     def breaks(self, nodes: int) -> Breaks:
         # Breaking at entry gives the time before it the same nodes above and below the line.
-        late = np.flatnonzero(self.outcomes.entry)
+        late = np.flatnonzero(self.outcomes.entry > self.start)
         return self.design.breaks(self.cohort, nodes, (late, self.outcomes.entry[late]))
 
     def histories(self, run: range, breaks: Breaks, nodes: int) -> Histories:
@@ -111,7 +121,7 @@ class Records:
         """Return each cause's cumulative hazard up to each unit's end, and then its events."""
         design = self.design
         unit, time, weight = design.time_nodes(
-            units.subject, 0 * units.end, units.end, breaks, nodes
+            units.subject, self.start[units.subject], units.end, breaks, nodes, units.cause >= 0
         )
         ended = np.flatnonzero(units.cause >= 0)
         both = design.hazards(
@@ -134,7 +144,7 @@ class Records:
             if not self.is_large:
                 self._marker_rows[run] = known
             groups += [for_units(rows, units.subject) for rows in known]
-        entry, late = None, np.flatnonzero(self.outcomes.entry[run.start : run.stop])
+        entry, late = None, np.flatnonzero((self.outcomes.entry > self.start)[run.start : run.stop])
         if len(late):
             times = self.outcomes.entry[late + run.start]
             before = design.exposure(self.cohort, late + run.start, 0 * times, times, breaks, nodes)
@@ -146,9 +156,15 @@ class Records:
 
 def for_units(rows: Rows, subject: Ints) -> Rows:
     """Give each unit a copy of its subject's rows."""
-    low, high = (np.searchsorted(rows.unit, subject, side) for side in ("left", "right"))
+    unit, row = unit_rows(rows.unit, subject)
+    return rows.take(row, unit)
+
+
+def unit_rows(owner: Ints, subject: Ints) -> tuple[Ints, Ints]:
+    """Find the rows of each `subject` among the sorted `owner`: each one's unit, and its index."""
+    low, high = (np.searchsorted(owner, subject, side) for side in ("left", "right"))
     unit, step = ragged(high - low)
-    return rows.take(low[unit] + step, unit)
+    return unit, low[unit] + step
 
 
 def cross_products(design: Design, groups: list[Rows]) -> Floats:
@@ -163,7 +179,8 @@ def cross_products(design: Design, groups: list[Rows]) -> Floats:
                 if slot >= slots.LOADING:
                     loadings[slot - slots.LOADING] += values[first] * values[second] * column
             # In each effect's own scale, and each group alike, so that units hide no direction.
-            loadings *= design.effects.scales[:, None]
+            basis, large, _ = design.effects.scales
+            loadings = (basis * large).T @ loadings
             products = np.einsum("ij,kj->ik", loadings, loadings)
             total += products / (np.trace(products) or 1.0)
     return total
@@ -184,7 +201,7 @@ class Likelihood:
         built = spread(lambda run: records.shard(run, breaks, time_nodes, markers), self.runs)
         self.shards = [shard for shard, _ in built]
         self._scale = len(records.cohort) / sum(map(len, self.runs))
-        self.has_entry = bool(records.outcomes.entry.any())
+        self.has_entry = records.is_truncated
         self.rank = rank_of(np.sum([products for _, products in built], axis=0))
 
     def rule(self, integration: Integration) -> Rule:

@@ -12,7 +12,7 @@ import pandas as pd
 from ._data.cohort import Names
 from ._data.study import Study
 from ._design import Design
-from ._errors import SpecificationError
+from ._errors import SpecificationError, choose
 from ._inference.accuracy import Likelihoods
 from ._inference.maximum import MaximumLikelihood, maximize
 from ._inference.plan import Plan
@@ -23,6 +23,7 @@ from ._likelihood import Likelihood, Records
 from ._results import conditional, convergence, description, predictive, simulation
 from ._results.table import Table
 from ._spec import Discrete, Hazard, Marker, Prior
+from ._terms.clock import POPULATIONS
 from ._threads import CORES
 from ._typing import Seed
 
@@ -45,6 +46,10 @@ class JointModel:
     priors : mapping, optional
         A `Prior` for a variable, such as "dead_coef", or a row, such as "dead_coef[age]".
     random_effects : "normal" or Discrete
+    population : "entrants" or "origin"
+        Under delayed entry, whom the distribution of the random effects describes. For
+        "entrants", hazards run from each subject's entry. For "origin", it holds at time 0, and
+        those who enter are the survivors, so every covariate and trajectory must hold from 0.
     """
 
     def __init__(
@@ -54,13 +59,16 @@ class JointModel:
         hazards: Mapping[Any, Hazard | str],
         priors: Mapping[str, Prior] | None = None,
         random_effects: str | Discrete = "normal",
+        *,
+        population: str = "entrants",
     ) -> None:
         if not isinstance(study, Study):
             raise SpecificationError("A model takes a pmjoint.Study, which wraps your tables.")
         if random_effects not in ("normal", None) and not isinstance(random_effects, Discrete):
             raise SpecificationError("`random_effects` is 'normal' or Discrete(k).")
         discrete = random_effects if isinstance(random_effects, Discrete) else None
-        design = Design.learn(study, *read_specification(markers, hazards), discrete)
+        choose(dict.fromkeys(POPULATIONS), population, "population")
+        design = Design.learn(study, *read_specification(markers, hazards), discrete, population)
         self._assemble(study, design, priors or {}, discrete)
 
     def _assemble(
@@ -128,13 +136,18 @@ class JointModel:
         return self._discrete or "normal"
 
     @property
+    def population(self) -> str:
+        return self._design.clock.population
+
+    @property
     def parameters(self) -> list[str]:
         """The keys of `params`, and the rows of a summary."""
         return list(self._design.layout.rows)
 
     def with_study(self, study: Study) -> Self:
         """Return the same specification on other data, with knots and prior scales from those."""
-        return type(self)(study, self.markers, self.hazards, self.priors, self.random_effects)
+        specification = self.markers, self.hazards, self.priors, self.random_effects
+        return type(self)(study, *specification, population=self.population)
 
     @cached_property
     def _records(self) -> Records:
@@ -226,8 +239,8 @@ class JointModel:
 
         `re` is a frame of subjects by effects, or one vector for all. The result holds the logs
         `markers`, `event` and `prior`; and, at the end of follow-up, `<cause>_hazard`,
-        `<cause>_cumulative_hazard` and `survival`. With delayed entry, `entry` is the log of the
-        probability of entering, to subtract after integrating.
+        `<cause>_cumulative_hazard` and `survival`. With delayed entry and population="origin",
+        `entry` is the log of the probability of entering, to subtract after integrating.
         """
         return conditional.terms(self, self._design.vector(params), re)
 

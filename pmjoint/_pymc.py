@@ -93,7 +93,7 @@ def build(model: "JointModel", plan: Plan) -> pm.Model:
         coordinates, head = _coordinates(design, model._priors, start), design.head
         unmix = unmixing(model._priors.coordinates[:head])
         params = pt.concatenate(
-            [unmix @ coordinates[:head], design.effects.symbolic(pt, coordinates[head:])]
+            [unmix @ coordinates[:head], model._priors.effects.symbolic(pt, coordinates[head:])]
         )
         for name, positions, dim, _ in variables:
             if name not in built.named_vars:
@@ -101,17 +101,15 @@ def build(model: "JointModel", plan: Plan) -> pm.Model:
         if not plan.is_sampled:
             pm.Potential("marginal", MarginalLogLikelihood(model, integration, False)(params)[0])  # type: ignore[index]
             return built
-        assert isinstance(design.effects, NormalEffects)
+        assert isinstance(model._priors.effects, NormalEffects)
         built.add_coord("subject", records.cohort.ids.tolist())
-        root = coordinates[head:][: design.effects.q, None] * design.effects.symbolic_root(
-            pt, coordinates[head:]
-        )
+        root = pt.linalg.cholesky(model._priors.effects.symbolic_covariance(pt, coordinates[head:]))
         effects = _random_effects(records, params, root)
         factors = pt.concatenate([params, [1.0], pt.log(pt.abs(params) + 1e-300)])
         for name, marker in design.markers.items():
             _observe(records, marker, records.values[name], params, factors, effects)
         pm.Potential("events", _events(records, plan.setting.time_nodes, factors, effects))
-        if records.outcomes.entry.any():
+        if records.is_truncated:
             pm.Potential("entry", MarginalLogLikelihood(model, integration, True)(params)[0])  # type: ignore[index]
     return built
 
@@ -134,6 +132,7 @@ def _coordinates(design: Design, priors: Priors, start: Floats) -> Tensor:
             variable is not None
             and variable.positions.tolist() == members
             and name not in ("re_corr", "re_support")
+            and not (name == "re_sd" and getattr(priors.effects, "is_rebased", False))
             and all(c.combination is None for c in chosen)
         )
         shape = {"dims": variable.dim} if variable and is_itself else {"shape": len(members)}

@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from .._design import Design
 from .._errors import SpecificationError, suggest
 from .._spec import Prior
+from .._terms.effects import Effects
 from .._terms.parameters import Coordinate
 from .._typing import Floats, Ints, Tensor
 
@@ -61,10 +62,16 @@ class Replacement(NamedTuple):
 class Priors:
     coordinates: list[Coordinate]
     replacements: list[Replacement]
+    defaults: list[Coordinate]
+    effects: Effects  # maps the last coordinates to the parameters of the effects
 
     @classmethod
     def resolve(cls, design: Design, given: Mapping[str, Prior]) -> Self:
-        coordinates, replacements = design.priors(), []
+        effects = design.effects
+        if any(name in given for pair in design.coordinates[design.head :] for name in pair):
+            effects = replace(effects, scales=effects.scales.in_users_units())
+        defaults = design.priors() + effects.priors()
+        coordinates, replacements = list(defaults), []
         for key, prior in given.items():
             if not isinstance(prior, Prior):
                 raise SpecificationError(f"The prior for {key!r} must be a pmjoint.Prior.")
@@ -76,7 +83,7 @@ class Priors:
                 raise SpecificationError(
                     f"No parameter {key!r} takes a prior. {suggest(key, names)}"
                 )
-            if joint := design.effects.joint_prior(key, prior):
+            if joint := effects.joint_prior(key, prior):
                 for i, coordinate in zip(whole, joint, strict=True):
                     if design.coordinates[i][1] not in given:
                         coordinates[i] = coordinate
@@ -100,7 +107,7 @@ class Priors:
                 coordinates[i] = new._replace(
                     note=note, combination=combination, lower=lower, upper=upper
                 )
-        return cls(coordinates, replacements)
+        return cls(coordinates, replacements, defaults, effects)
 
     def describe(self, design: Design) -> list[tuple[str, str]]:
         """List each variable's priors. A row is named only where it differs from the rest."""
@@ -180,11 +187,11 @@ def _from_pymc(replacement: Replacement) -> list[Coordinate]:
     """Find a PyMC prior's bounds, and a point within them, which goes in `a`."""
     import pymc as pm
     from pymc.distributions.distribution import support_point
-    from pymc.distributions.transforms import _default_transform
     from pymc.logprob.utils import ParameterValueError
 
     variable, size = replacement.variable(), len(replacement.positions)
-    transform = _default_transform(variable.owner.op, variable)
+    scratch = pm.Model(model=None)
+    transform = scratch.rvs_to_transforms[scratch.register_rv(variable, "prior")]
     if getattr(transform, "ndim_supp", 0):
         raise SpecificationError(
             f"The prior for {replacement.key!r} must not tie its values together."

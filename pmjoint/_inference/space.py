@@ -1,7 +1,7 @@
 """The unconstrained space x in which a model is optimised and sampled, and the prior on it.
 
 x maps into each coordinate's bounds, and the coordinates unmix into the parameters. x = 0 is a
-sensible start, and one unit is about a prior sd.
+sensible start, and one unit is about a default prior's sd.
 """
 
 from collections.abc import Callable
@@ -52,8 +52,8 @@ class Space:
     """With `penalties_only`, nothing but the smoothing of splines counts as a prior."""
 
     def __init__(self, design: Design, priors: Priors, penalties_only: bool = False) -> None:
-        coordinates, defaults, head = priors.coordinates, design.priors(), design.head
-        self._effects, self.size = design.effects, len(coordinates)
+        coordinates, defaults, head = priors.coordinates, priors.defaults, design.head
+        self._effects, self.size = priors.effects, len(coordinates)
         self._unmix, self._others = unmixing(coordinates[:head]), priors.compile_others()
         start, spread = _starts(defaults), np.array([c.b for c in defaults])
         # What the defaults imply for each parameter guides where to start under a user's prior.
@@ -70,7 +70,7 @@ class Space:
                     ),
                 )
                 if i in replaced
-                else _row(c, start[i], c.b)
+                else _row(c, start[i], defaults[i].unit or defaults[i].b)
                 for i, c in enumerate(coordinates)
             ]
         )
@@ -96,6 +96,17 @@ class Space:
             log_prior += value
             rows[3] += slopes
         return Point(log_prior, self._effects.natural(rows[1]), rows)
+
+    def locate(self, coordinates: Floats) -> Floats:
+        """Return the x that maps to these coordinates."""
+        lower, upper, centre, scale = self._table[:, : tr.SCALE + 1].T
+        with np.errstate(all="ignore"):
+            above, below = np.log(coordinates - lower), np.log(upper - coordinates)
+            return np.select(
+                [np.isfinite(lower) & np.isfinite(upper), np.isfinite(lower), np.isfinite(upper)],
+                [above - below - centre, above - np.log(scale), below - np.log(scale)],
+                (coordinates - centre) / scale,
+            )
 
     def gradient(self, point: Point, by_params: Floats) -> Floats:
         """Return the gradient by x of the log prior plus a function with gradient `by_params`."""
@@ -124,6 +135,8 @@ class Space:
 
 def _starts(coordinates: list[Coordinate]) -> Floats:
     def start(c: Coordinate) -> float:
+        if c.start is not None:
+            return c.start
         if c.distribution == "Beta":
             return c.lower + (c.upper - c.lower) * c.a / (c.a + c.b)
         return {"HalfNormal": c.b / 5, "LogNormal": float(np.exp(min(c.a, 700)))}.get(

@@ -35,15 +35,13 @@ class Comparison:
     agree: bool
     verdict: str
     _draws: dict[str, Any]
+    _main_rows: list[str]
 
     def plot(self, rows: list[str] | None = None) -> Any:
         """Overlay the posteriors of `rows`, by default all but the baselines' coefficients."""
         from .plots import plot_posteriors
 
-        names = self.parameters.index
-        chosen = (
-            names[~names.str.contains("_baseline[", regex=False)][:48] if rows is None else rows
-        )
+        chosen = self._main_rows[:48] if rows is None else rows
         return plot_posteriors({label: draws[chosen] for label, draws in self._draws.items()})
 
     def __repr__(self) -> str:
@@ -60,7 +58,7 @@ def _refuse_different(a: JointModel, b: JointModel) -> None:
         (dict(m.markers), dict(m.hazards), dict(m.priors), m.random_effects, m.parameters)
         for m in (a, b)
     ]
-    if specs[0] != specs[1]:
+    if specs[0] != specs[1] or a.population != b.population:
         raise SpecificationError(
             "These fits are of different models. Compare those by `fit.loo()`."
         )
@@ -105,7 +103,8 @@ def compare_formulations(a: Fit, b: Fit) -> Comparison:
         verdict = f"The fits disagree by more than chance explains: by {largest}."
     else:
         verdict = f"The fits agree: the largest difference is {largest}."
-    return Comparison(parameters, table, not failed and not differs.any(), verdict, draws)
+    main = np.delete(np.array(rows, object), a.model._design.baseline_coefficients).tolist()
+    return Comparison(parameters, table, not failed and not differs.any(), verdict, draws, main)
 
 
 def _performance(fit: Fit) -> dict[str, float]:

@@ -86,7 +86,8 @@ def terms(model: "JointModel", params: Floats, re: Any) -> pd.DataFrame:
                 for r in design.hazards(records.cohort, subject, end)
             ]
         )
-        exposure = design.exposure(records.cohort, subject, 0 * end, end, breaks, FINE_TIME_NODES)
+        start = records.start[subject]
+        exposure = design.exposure(records.cohort, subject, start, end, breaks, FINE_TIME_NODES)
         totals.append([cumulative_hazard(rows, params, effects[subject]) for rows in exposure])
     for name, hazard, total in zip(
         design.causes, np.hstack(at_end), np.hstack(totals), strict=True

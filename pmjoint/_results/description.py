@@ -41,7 +41,10 @@ def describe_model(model: "JointModel") -> str:
     known = state["censored"] + sum(cause.state["count"] for cause in design.causes.values())
     if known < state["subjects"]:
         lines.append(f"  and {state['subjects'] - known:,} events of unknown cause")
-    lines += [f"Random effects: {model.random_effects}", "Priors"]
+    lines.append(f"Random effects: {model.random_effects}")
+    if design.clock.duration < design.clock.typical:
+        lines.append(f"Delayed entry: population={model.population!r}")
+    lines.append("Priors")
     lines += [f"  {name}: {text}" for name, text in model._priors.describe(design)]
     return "\n".join(lines)
 

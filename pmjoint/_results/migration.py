@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from .._terms.format1 import upgrade_formula
+from .._terms.scales import Scales
 
 FORMAT = 2
 
@@ -17,6 +19,17 @@ def upgrade(version: int, fields: dict[str, Any], tree: xr.DataTree) -> None:
 
 def _from_format_1(fields: dict[str, Any], tree: xr.DataTree) -> None:
     learned, time = fields["learned"], fields["names"]["time"]
+    # Format 1 had one meaning of delayed entry, and one scale for all of a marker's priors.
+    clock = learned["clock"]
+    clock |= {"population": "origin", "first_entry": 0.0, "duration": clock["typical"]}
+    for marker in learned["markers"].values():
+        location, spread, q = marker.pop("location"), marker.pop("spread"), len(marker["sizes"])
+        root = np.reshape(marker["root"], (len(marker["level"]),) * 2)
+        flat = np.linalg.solve(root, location * marker["level"])
+        scales = Scales(location, spread, spread, spread / 2, flat, np.full(q, spread / 2))
+        marker |= {"scales": scales._asdict(), "basis": np.eye(q)}
+    for cause in learned["causes"].values():
+        cause |= {"start": 0.0, "ties": 0}
     for part in (*learned["markers"].values(), *learned["causes"].values()):
         part["formulas"] = {
             role: upgrade_formula(state, role, time) for role, state in part["formulas"].items()

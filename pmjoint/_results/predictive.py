@@ -72,7 +72,7 @@ def prior_draws(model: "JointModel", draws: int, seed: Seed) -> Floats:
     values[:, : design.head] = (
         values[:, : design.head] @ unmixing(priors.coordinates[: design.head]).T
     )
-    return np.array([design.effects.natural(row) for row in values])
+    return np.array([priors.effects.natural(row) for row in values])
 
 
 def _sums(subject: Ints, time: Floats, y: Floats, edges: Floats, centre: float) -> Floats:

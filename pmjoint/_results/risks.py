@@ -32,7 +32,7 @@ def history(records: Records, run: range, breaks: Breaks) -> list[Rows]:
     landmark = records.outcomes.end[subject]
     groups = [for_units(rows, subject) for rows in records.marker_rows(run)]
     return groups + records.design.exposure(
-        records.cohort, subject, 0 * landmark, landmark, breaks, TIME_NODES
+        records.cohort, subject, records.start[subject], landmark, breaks, TIME_NODES
     )
 
 

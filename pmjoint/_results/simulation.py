@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from .._core import layout as slots
-from .._core.terms import factors
+from .._core.terms import Rows, factors
 from .._data.study import Study
 from .._errors import SpecificationError, check_count
-from .._likelihood import Records
+from .._likelihood import Records, unit_rows
 from .._spec import Discrete, Hazard, Marker
 from .._terms.families import FAMILIES
 from .._terms.language import invert
@@ -20,7 +20,6 @@ from .._terms.measurement import response_columns
 from .._threads import split
 from .._typing import Floats, Ints, Seed
 from . import schedule
-from .conditional import cumulative_hazard
 from .questions import read_times
 from .schedule import Schedule
 
@@ -47,9 +46,8 @@ class Simulator:
         cohort, subject = plan.cohort, np.array(run)
         self._entry, self._censoring = plan.entry[subject], plan.censoring[subject]
         breaks = design.breaks(cohort, _TIME_NODES)
-        self._before = design.exposure(
-            cohort, subject, 0 * self._entry, self._entry, breaks, _TIME_NODES
-        )
+        start = design.clock.exposed_from(self._entry)
+        self._before = design.exposure(cohort, subject, start, self._entry, breaks, _TIME_NODES)
         self._at_risk = design.exposure(
             cohort, subject, self._entry, self._censoring, breaks, _TIME_NODES
         )
@@ -71,19 +69,27 @@ class Simulator:
 
     def _effects(self, params: Floats, rng: np.random.Generator) -> Floats:
         """Draw b among those who survive to enter, by rejection."""
-        size = len(self._entry)
-        effects, least = self._design.effects.sample(rng, params, size), np.full(size, np.inf)
-        pending = self._entry > 0
+        effects = self._design.effects.sample(rng, params, len(self._entry))
+        pending, values = np.unique(self._before[0].unit), factors(params)
+        if not len(pending):
+            return effects
+        linear = [_at_parameters(rows, values, effects.shape[1]) for rows in self._before]
+        least = np.full(len(effects), np.inf)
         for _ in range(_ENTRY_TRIES):
-            if not pending.any():
-                break
-            proposal = self._design.effects.sample(rng, params, size)
-            hazard = sum(cumulative_hazard(rows, params, proposal) for rows in self._before)
-            accepted = hazard < rng.exponential(size=size)
+            proposal = self._design.effects.sample(rng, params, len(pending))
+            unit, row = unit_rows(self._before[0].unit, pending)
+            rates = sum(
+                np.exp(offset[row] + (loadings[row] * proposal[unit]).sum(axis=1))
+                for offset, loadings in linear
+            )
+            hazard = np.bincount(unit, rates, len(pending))
+            accepted = hazard < rng.exponential(size=len(pending))
             # If entry is all but impossible, the likeliest proposal stands.
-            better = pending & (accepted | (hazard < least))
-            effects[better], least[better] = proposal[better], hazard[better]  # type: ignore[index]
-            pending &= ~accepted
+            better = accepted | (hazard < least[pending])
+            effects[pending[better]], least[pending[better]] = proposal[better], hazard[better]
+            pending = pending[~accepted]
+            if not len(pending):
+                break
         return effects
 
     def _events(
@@ -135,6 +141,12 @@ class Simulator:
             np.where(later.real == vague, later.imag, np.inf), self._censoring[vague]
         )
         return after, end, cause
+
+
+def _at_parameters(rows: Rows, values: Floats, q: int) -> tuple[Floats, Floats]:
+    """Return exposure rows' offsets, with their log weights added, and loadings (rows, q)."""
+    loadings = np.stack([rows.slot(slots.LOADING + d, values) for d in range(q)], axis=1)
+    return rows.slot(slots.OFFSET, values) + np.log(rows.slot(slots.WEIGHT, values)), loadings
 
 
 def runs(plan: Schedule) -> list[range]:
@@ -207,6 +219,7 @@ def simulate_study(
     time: str = "time",
     entry: str | None = None,
     random_effects: str | Discrete = "normal",
+    population: str = "entrants",
     random_seed: Seed = None,
 ) -> Study:
     """Simulate a study from a specification alone, with no data to start from.
@@ -223,6 +236,8 @@ def simulate_study(
         A time for all, a uniform range, or a time for each subject.
     entry : str, optional
         The column of `subjects` with their times of entry.
+    random_effects, population
+        As for `JointModel`.
     """
     from .._model import JointModel, read_specification
 
@@ -249,5 +264,7 @@ def simulate_study(
     stand_in = Study(
         frame, table.assign(follow_up=longest, status="censored"), entry=entry, **names
     )
-    model = JointModel(stand_in, markers, hazards, random_effects=random_effects)
+    model = JointModel(
+        stand_in, markers, hazards, random_effects=random_effects, population=population
+    )
     return model.simulate(params, rng, subjects=table, visits=times, censoring=censoring)

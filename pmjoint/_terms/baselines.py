@@ -20,8 +20,10 @@ class Baseline:
     """
 
     knots: tuple[float, ...]  # interior
+    start: float  # the earliest time at risk
     horizon: float  # the longest follow-up
-    typical: float  # the mean follow-up
+    typical: float  # the mean end of follow-up
+    ties: int  # events that share their time with many others
 
     default_knots: ClassVar[int | None] = None
     has_jumps: ClassVar[bool] = False  # at its knots
@@ -93,7 +95,7 @@ class Piecewise(Baseline):
 
 
 class Spline(Piecewise):
-    """Cubic B-splines whose second differences are shrunk. It is constant past the horizon."""
+    """Cubic B-splines whose second differences are shrunk. It is constant outside the data."""
 
     has_jumps = False
     is_penalised = True
@@ -102,17 +104,20 @@ class Spline(Piecewise):
         return {"baseline": len(self.knots) + 4, "baseline_sd": None}
 
     def columns(self, time: Floats, at: Ints, layout: Layout) -> Columns:
-        inner, beyond = np.array([0.0, *self.knots, self.horizon]), np.arange(1, 4)
+        inner, beyond = np.array([self.start, *self.knots, self.horizon]), np.arange(1, 4)
         # Repeating the end gaps, not the end knots, leaves a straight line unpenalised.
-        knots = np.r_[-inner[1] * beyond[::-1], inner, inner[-1] + (inner[-1] - inner[-2]) * beyond]
-        basis = BSpline(knots, np.eye(len(at) - 1), 3)(np.minimum(time, self.horizon))
+        gaps = np.diff(inner)
+        knots = np.r_[inner[0] - gaps[0] * beyond[::-1], inner, inner[-1] + gaps[-1] * beyond]
+        basis = BSpline(knots, np.eye(len(at) - 1), 3)(np.clip(time, self.start, self.horizon))
         return list(zip(np.ascontiguousarray(basis.T), at[:-1], strict=True))
 
     def shape_priors(self, at: Ints) -> list[Coordinate]:
         note = f"last minus first ~ Normal(0, {2 * WIDE:g})"
         trend = Coordinate("Normal", 0.0, 2 * WIDE, note, {at[0]: -1.0, at[-2]: 1.0})
         bends = _differences(at, [1.0, -2.0, 1.0], "second differences")
-        return [trend, *bends, log_normal(0.2, 1.0)]
+        # A spike at a tied time raises the likelihood without limit, by about ties * log(scale).
+        # That is rounding, not roughness, so the scale's prior is firm enough to withstand it.
+        return [trend, *bends, log_normal(0.2, (1 + self.ties) ** -0.5)]
 
 
 def _differences(at: Ints, weights: list[float], what: str) -> list[Coordinate]:

@@ -14,10 +14,14 @@ from .._spec import Hazard
 from .._typing import Bools, Floats, Ints
 from .associations import ASSOCIATIONS, Link, read_link
 from .baselines import BASELINES, Baseline
+from .clock import Clock
 from .formula import Formula
 from .language import parse
 from .marker import MarkerModel
 from .parameters import WIDE, Coordinate, Layout, decorrelate
+from .trajectory import Trajectory
+
+_SIZED_ON = 2000  # subjects
 
 
 class Outcomes(NamedTuple):
@@ -79,13 +83,18 @@ def learn_cause(
     outcomes: Outcomes,
     is_own: Bools,
     markers: dict[str, MarkerModel],
+    clock: Clock,
+    size_of: Callable[[Link], tuple[float, float]],
 ) -> dict[str, Any]:
-    """Work out what the model takes from the data: encodings, knots and scales for the priors."""
+    """Work out what the model takes from the data: encodings, knots and scales for the priors.
+
+    `size_of` gives an association's `typical_size`.
+    """
     formulas = {key: formula.with_levels(cohort) for key, formula in _formulas(spec).items()}
-    subject, time = np.arange(len(cohort)), outcomes.end
+    subject, entry, time = np.arange(len(cohort)), outcomes.entry, outcomes.end
     points = [(subject, time)] + [pair for f in formulas.values() for pair in f.changes(cohort)]
     if cohort.names.time in formulas["terms"].columns:
-        points += [(subject, time * share) for share in (0.01, 1 / 3, 2 / 3)]
+        points += [(subject, entry + (time - entry) * share) for share in (0.01, 1 / 3, 2 / 3)]
     subject, time = (np.concatenate(part) for part in zip(*points, strict=True))
     formulas = {k: f.encode(f.frame(cohort, subject, time, True)) for k, f in formulas.items()}
     coefficients = _coefficients(formulas["terms"], markers)
@@ -100,16 +109,18 @@ def learn_cause(
     elif not events.all():
         problems.append(f"there are no events in stratum {few(np.array(labels)[events == 0])}")
     design = formulas["terms"].rows(cohort, subject, time, True)
-    typical = float(outcomes.end.mean())
-    columns = _stand_ins(strata, design, coefficients, markers, time, typical)
+    columns = _stand_ins(strata, design, coefficients, markers, size_of)
     root, redundant = decorrelate(columns, labels + [c.label for c in coefficients])
     for link in {c.link for c in coefficients if c.link and c.link.kind == "slope"}:
         if not any(cohort.names.time in part.columns for part in markers[link.marker].parts):
             problems.append(f"slope({link.marker}) is constant, as that marker has no time in it")
     exposure = (outcomes.end - outcomes.entry).sum()
+    knots = _knots(spec, outcomes, is_own, clock)
     return {
         "formulas": {key: formula.state for key, formula in formulas.items()},
-        "knots": _knots(spec, outcomes, is_own),
+        "knots": knots,
+        "start": clock.start if clock.start < min(knots, default=np.inf) else 0.0,
+        "ties": _heavy_ties(outcomes, is_own),
         "root": root,
         "log_rate": float(np.log(max(int(is_own.sum()), 0.5) / exposure)),
         "count": int(is_own.sum()),
@@ -117,36 +128,62 @@ def learn_cause(
     }
 
 
+def typical_size(link: Link, path: Trajectory, outcomes: Outcomes) -> tuple[float, float]:
+    """Return an association's rough mean, and its sd between subjects around the trend."""
+    subject = np.arange(0, len(outcomes.end), len(outcomes.end) // _SIZED_ON + 1)
+    rows = path.rows(link, subject, (outcomes.entry + outcomes.end)[subject] / 2)
+    marker, fixed = path.marker, len(path.marker.coef)
+    kept = slice(len(marker.scales.coef) - fixed, None)  # an ordinal marker has no intercept
+    trend = rows[:, :fixed] @ marker.scales.coef[kept]
+    basis, _, sds = marker.effect_scales
+    between = np.sqrt(((rows[:, fixed:] @ basis * sds) ** 2).sum(axis=1).mean())
+    # Without a random effect in it, only covariates and time tell subjects apart.
+    by_columns = marker.scales.residual * np.linalg.norm(
+        rows[:, :fixed].std(axis=0) / np.diag(marker.state["root"])[kept]
+    )
+    return float(trend.mean()), float(between or by_columns)
+
+
 def _stand_ins(
     strata: Floats,
     design: Floats,
     coefficients: list[Coefficient],
     markers: dict[str, MarkerModel],
-    time: Floats,
-    typical: float,
+    size_of: Callable[[Link], tuple[float, float]],
 ) -> Floats:
     """Return rows with about the cross-products that the hazard's columns will have.
 
     An association's value is not yet known, so it stands in as an independent variable with its
-    marker's mean and sd. The first block of rows holds the means, and each further one an sd.
+    rough mean and sd. The first block of rows holds the means, and each further one an sd.
     """
     keys = list(dict.fromkeys((c.link, c.effect) for c in coefficients if c.link))
-    blocks = np.zeros((1 + len(keys), len(time), strata.shape[1] + len(coefficients)))
+    blocks = np.zeros((1 + len(keys), len(design), strata.shape[1] + len(coefficients)))
     blocks[0, :, : strata.shape[1]] = strata
     for j, (_, column, link, effect) in enumerate(coefficients, strata.shape[1]):
-        blocks[0, :, j] = design[:, column]
-        if link is not None:
-            marker, (_, power, has_level) = markers[link.marker], ASSOCIATIONS[link.kind]
-            sd = marker.state["spread"] * typical**power
-            if effect is not None:
-                sd = marker.effect_scales[effect - marker.effects.start]
-            blocks[1 + keys.index((link, effect)), :, j] = design[:, column] * sd
-            blocks[0, :, j] *= marker.state["location"] * time**power if has_level else 0
+        if link is None:
+            blocks[0, :, j] = design[:, column]
+        elif effect is None:
+            own = [0, 1 + keys.index((link, None))]
+            blocks[own, :, j] = np.outer(size_of(link), design[:, column])
+        else:
+            marker = markers[link.marker]
+            basis, _, sds = marker.effect_scales
+            own = [1 + keys.index((link, d)) for d in marker.effects]
+            blocks[own, :, j] = np.outer(
+                basis[effect - marker.effects.start] * sds, design[:, column]
+            )
     return blocks.reshape(-1, blocks.shape[2]) * np.sqrt(len(blocks))
 
 
-def _knots(spec: Hazard, outcomes: Outcomes, is_own: Bools) -> list[float]:
-    baseline, horizon = BASELINES[spec.baseline], outcomes.end.max()
+def _heavy_ties(outcomes: Outcomes, is_own: Bools) -> int:
+    """Count the repeats of each exact time that holds over a twentieth of a cause's events."""
+    times = outcomes.end[is_own & (outcomes.after == outcomes.end)]
+    counts = np.unique(times, return_counts=True)[1]
+    return int((counts[counts > len(times) / 20] - 1).sum())
+
+
+def _knots(spec: Hazard, outcomes: Outcomes, is_own: Bools, clock: Clock) -> list[float]:
+    baseline, horizon = BASELINES[spec.baseline], clock.horizon
     if isinstance(spec.knots, tuple):
         # A spline is constant past the longest follow-up, so it has no use for later knots.
         edges = [0.0, *spec.knots, np.inf if baseline.has_jumps else horizon]
@@ -161,7 +198,7 @@ def _knots(spec: Hazard, outcomes: Outcomes, is_own: Bools) -> list[float]:
     if not isinstance(count, int | np.integer) or (baseline.has_jumps and len(times) < 2):
         return []
     if len(times) < 2:
-        times = np.array([0.0, horizon])
+        times = np.array([clock.start, horizon])
     count = min(count, len(times) - 1) if baseline.has_jumps else count
     return list(np.quantile(times, np.arange(1, count + 1) / (count + 1)).tolist())
 
@@ -188,14 +225,14 @@ class CauseModel:
         state: dict[str, Any],
         layout: Layout,
         markers: dict[str, MarkerModel],
-        clock: dict[str, float],
+        clock: Clock,
     ) -> Self:
         """Add the cause's parameters to `layout`."""
         formulas = {k: f.restore(state["formulas"][k]) for k, f in _formulas(spec).items()}
         coefficients = _coefficients(formulas["terms"], markers)
         coef = layout.add(f"{name}_coef", f"{name}_term", [c.label for c in coefficients])
         baseline = BASELINES[spec.baseline](
-            tuple(state["knots"]), clock["horizon"], clock["typical"]
+            tuple(state["knots"]), state["start"], clock.horizon, clock.typical, state["ties"]
         )
         strata: list[Any] = [None]
         if "strata" in formulas:

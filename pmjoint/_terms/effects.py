@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._core.blocks import Nodes, in_every_lane
-from .._core.transforms import correlate
+from .._core.transforms import correlate, rebase
 from .._errors import SpecificationError
 from .._integration import Integration
 from .._spec import Prior
 from .._typing import Floats, Tensor
 from .parameters import WIDE, Coordinate, Layout, half_normal, log_normal
+from .scales import EffectScales
 
 _NO_GRADIENT = np.empty(0)
 
@@ -31,10 +33,10 @@ class Rule(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class NormalEffects:
-    """b ~ N(0, D). Its coordinates are the sds and the partial correlations of a C-vine."""
+    """b ~ N(0, D). Its coordinates are the sds of b*, and its partial correlations in a C-vine."""
 
     labels: list[str]
-    scales: Floats
+    scales: EffectScales
 
     @property
     def q(self) -> int:
@@ -48,7 +50,13 @@ class NormalEffects:
         return [(variable.name, row) for variable in variables for row in variable.rows]
 
     def priors(self) -> list[Coordinate]:
-        return [half_normal(scale) for scale in self.scales] + self._lkj(2.0)
+        _, large, likely = self.scales
+        return list(map(half_normal, large, likely)) + self._lkj(2.0)
+
+    @cached_property
+    def is_rebased(self) -> bool:
+        """Whether the coordinates describe a b* that is not b."""
+        return bool((self.scales.basis != np.eye(self.q)).any())
 
     def _lkj(self, eta: float) -> list[Coordinate]:
         shapes = [eta + (self.q - 2 - i) / 2 for i, _ in combinations(range(self.q), 2)]
@@ -71,23 +79,28 @@ class NormalEffects:
 
     def natural(self, values: Floats) -> Floats:
         """Turn the coordinates that end `values` into parameters."""
-        return correlate(values, self.q, _NO_GRADIENT)
+        params = correlate(values, self.q, _NO_GRADIENT)
+        return rebase(params, self.scales.basis, _NO_GRADIENT) if self.is_rebased else params
 
     def pullback(self, values: Floats, bar: Floats) -> Floats:
+        if self.is_rebased:
+            bar = rebase(correlate(values, self.q, _NO_GRADIENT), self.scales.basis, bar)
         return correlate(values, self.q, bar)
 
     def symbolic(self, pt: Any, coordinates: Tensor) -> Tensor:
         """Write `natural` for PyTensor, for these coordinates alone."""
-        root, upper = self.symbolic_root(pt, coordinates), np.triu_indices(self.q, 1)
-        return pt.concatenate([coordinates[: self.q], (root @ root.T)[upper]])
+        covariance = self.symbolic_covariance(pt, coordinates)
+        sd = pt.sqrt(pt.diagonal(covariance))
+        return pt.concatenate([sd, (covariance / sd / sd[:, None])[np.triu_indices(self.q, 1)]])
 
-    def symbolic_root(self, pt: Any, coordinates: Tensor) -> Tensor:
-        """Return the Cholesky factor of the correlation matrix."""
+    def symbolic_covariance(self, pt: Any, coordinates: Tensor) -> Tensor:
         partial = (
             pt.zeros((self.q, self.q))[np.triu_indices(self.q, 1)].set(coordinates[self.q :]).T
         )
         used = pt.log1p(-(partial**2))
-        return (partial + np.eye(self.q)) * pt.exp(0.5 * (pt.cumsum(used, axis=1) - used))
+        root = (partial + np.eye(self.q)) * pt.exp(0.5 * (pt.cumsum(used, axis=1) - used))
+        root = self.scales.basis @ (coordinates[: self.q, None] * root)
+        return root @ root.T
 
     def root(self, params: Floats) -> Floats:
         """Return the Cholesky factor of D."""
@@ -139,11 +152,11 @@ class NormalEffects:
 class DiscreteEffects:
     """b is one of k points. Its coordinates are the gaps between them and stick-breaking shares.
 
-    The gaps in the first effect are positive, so labels cannot switch.
+    The gaps in the first effect of b* are positive, so labels cannot switch.
     """
 
     labels: list[str]
-    scales: Floats
+    scales: EffectScales
     k: int
 
     @property
@@ -159,9 +172,9 @@ class DiscreteEffects:
         return gaps + [(weight.name, row) for row in weight.rows[:-1]]
 
     def priors(self) -> list[Coordinate]:
-        first = log_normal(2 * self.scales[0] / self.k, 1.0)
+        first = log_normal(2 * self.scales.large[0] / self.k, 1.0)
         gaps = [first._replace(note=f"gaps in the first effect ~ LogNormal({first.a:.3g}, 1)")]
-        for sd in WIDE * self.scales[1:]:
+        for sd in WIDE * self.scales.large[1:]:
             gaps.append(Coordinate("Normal", 0.0, sd, f"other gaps ~ Normal(0, {sd:.3g})"))
         return gaps * (self.k - 1) + self._dirichlet(np.full(self.k, 2.0))
 
@@ -187,7 +200,8 @@ class DiscreteEffects:
     def symbolic(self, xp: Any, coordinates: Any) -> Any:
         """Turn coordinates into parameters, with NumPy or PyTensor."""
         split = (self.k - 1) * self.q
-        points = np.tri(self.k, self.k - 1, -1) @ coordinates[:split].reshape((self.k - 1, self.q))
+        gaps = coordinates[:split].reshape((self.k - 1, self.q)) @ self.scales.basis.T
+        points = np.tri(self.k, self.k - 1, -1) @ gaps
         sticks = coordinates[split:]
         left = xp.exp(np.tri(self.k, self.k - 1, -1) @ xp.log(1 - sticks))
         weights = left * xp.concatenate([sticks, np.ones(1)])
@@ -207,7 +221,15 @@ class DiscreteEffects:
         # Shifting every point alike would add a constant here, which the sticks ignore.
         by_log = weights * (by_weights - points @ total)
         by_sticks = by_log[:-1] / sticks - np.cumsum(by_log[::-1])[-2::-1] / (1 - sticks)
-        return np.concatenate([bar[:head], by_gaps.ravel(), by_sticks])
+        return np.concatenate([bar[:head], (by_gaps @ self.scales.basis).ravel(), by_sticks])
+
+    def coordinates(self, points: Floats, weights: Floats) -> Floats:
+        """Undo `natural`, for points (k, q) in any order. Their mean is lost."""
+        points = np.linalg.solve(self.scales.basis, points.T).T
+        order = np.argsort(points[:, 0])
+        gaps, weights = np.diff(points[order], axis=0), weights[order]
+        gaps[:, 0] = np.maximum(gaps[:, 0], 1e-3 * self.scales.likely[0])
+        return np.r_[gaps.ravel(), (weights / np.cumsum(weights[::-1])[::-1])[:-1]]
 
     def support(self, params: Floats) -> tuple[Floats, Floats]:
         """Return the points, shape (k, q), and their weights."""

@@ -14,6 +14,8 @@ from .parameters import Coordinate, half_normal, log_normal
 
 type Density = tuple[Lanes, Lanes, Lanes, Lanes, Lanes]
 
+_ENOUGH_COUNTS = 5  # from here on, a count's log is close to its linear predictor
+
 
 class Family:
     """A marker's distribution given its linear predictor u.
@@ -26,6 +28,7 @@ class Family:
     example: ClassVar[float] = 1.0  # a value that it allows
     options: ClassVar[tuple[str, ...]] = ()  # the keywords of `Marker` that it takes
     has_levels: ClassVar[bool] = False  # values are ordered levels, and there is no intercept
+    is_robust: ClassVar[bool] = False  # it lets a value be an outlier, so b can have several modes
 
     @staticmethod
     def density(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
@@ -40,21 +43,25 @@ class Family:
     def allows(self, y: Floats, n: Floats) -> Bools:
         return np.isfinite(y)
 
-    def typical(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float]:
-        """Return a rough mean and sd of the linear predictor, to scale the priors."""
-        return float(y.mean()), float(y.std())
+    def linked(self, y: Floats, n: Floats, offset: Floats) -> Floats:
+        """Return the values on the scale of the linear predictor, to scale the priors."""
+        return y
 
-    def parameters(self, spread: float) -> dict[str, Coordinate]:
-        """Name a and b, and give their default priors."""
+    def assumed(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float] | None:
+        """Return a mean and sd for the linear predictor, if `linked` is too coarse to show them."""
+        return None
+
+    def parameters(self, noise: float) -> dict[str, Coordinate]:
+        """Name a and b, and give their default priors. `noise` is the sd of `linked` given u."""
         return {}
 
     def variables(self, levels: list[Any]) -> dict[str, tuple[str | None, list[str]]]:
         """Name its variables, each with any dimension and the labels along it."""
         return dict.fromkeys(self.parameters(1.0), (None, []))
 
-    def priors(self, spread: float, own: Ints, centre: dict[int, float]) -> list[Coordinate]:
+    def priors(self, noise: float, own: Ints, centre: dict[int, float]) -> list[Coordinate]:
         """Give the priors at the positions `own`. `centre` makes the mean of u, if `has_levels`."""
-        return list(self.parameters(spread).values())
+        return list(self.parameters(noise).values())
 
     def columns(self, y: Floats, own: Ints) -> list[tuple[int, Floats, int]]:
         """Describe a (0) and b (1) in `density` as sums of columns, each times a parameter."""
@@ -109,8 +116,8 @@ class Normal(Family):
         curve = ratio * (ratio + z) / (sigma * sigma)
         return value, side * ratio / sigma, curve, -ratio * z / sigma, 0.0 * u
 
-    def parameters(self, spread: float) -> dict[str, Coordinate]:
-        return {"sigma": half_normal(spread)}
+    def parameters(self, noise: float) -> dict[str, Coordinate]:
+        return {"sigma": half_normal(2 * noise)}
 
     def variance(self, mean: Floats, n: Floats, a: Floats, b: Floats) -> Floats:
         return a**2
@@ -130,6 +137,8 @@ class Normal(Family):
 
 
 class StudentT(Family):
+    is_robust = True
+
     @staticmethod
     def density(u: Lanes, y: Lanes, n: Lanes, sigma: Lanes, nu: Lanes) -> Density:
         r, scale = y - u, nu * sigma * sigma
@@ -151,8 +160,8 @@ class StudentT(Family):
         value = top[0] - bottom[0] - 0.5 * log(np.pi * nu * sigma * sigma)
         return value, u, u, -1.0 / sigma, 0.5 * (top[1] - bottom[1] - 1.0 / nu)
 
-    def parameters(self, spread: float) -> dict[str, Coordinate]:
-        return {"sigma": half_normal(spread), "nu": log_normal(8.0, 1.0)}
+    def parameters(self, noise: float) -> dict[str, Coordinate]:
+        return {"sigma": half_normal(2 * noise), "nu": log_normal(8.0, 1.0)}
 
     def variance(self, mean: Floats, n: Floats, a: Floats, b: Floats) -> Floats:
         return a**2  # the squared scale, which exists whatever nu is
@@ -179,7 +188,12 @@ class Bernoulli(Family):
     def allows(self, y: Floats, n: Floats) -> Bools:
         return (y % 1 == 0) & (n % 1 == 0) & (y >= 0) & (y <= n) & (n > 0)
 
-    def typical(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float]:
+    def linked(self, y: Floats, n: Floats, offset: Floats) -> Floats:
+        return logit((y + 0.5) / (n + 1))
+
+    def assumed(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float] | None:
+        if np.median(np.minimum(y, n - y)) >= _ENOUGH_COUNTS:
+            return None
         return float(logit((y.sum() + 0.5) / (n.sum() + 1))), 2.0
 
     def mean(self, u: Floats, n: Floats) -> Floats:
@@ -225,7 +239,12 @@ class Poisson(Family):
     def allows(self, y: Floats, n: Floats) -> Bools:
         return (y % 1 == 0) & (y >= 0)
 
-    def typical(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float]:
+    def linked(self, y: Floats, n: Floats, offset: Floats) -> Floats:
+        return np.log(y + 0.5) - offset
+
+    def assumed(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float] | None:
+        if np.median(y) >= _ENOUGH_COUNTS:
+            return None
         return float(np.log((y.sum() + 0.5) / np.exp(offset).sum())), 1.0
 
     def mean(self, u: Floats, n: Floats) -> Floats:
@@ -258,7 +277,7 @@ class NegativeBinomial(Poisson):
         top, bottom = log_gamma(y + shape), log_gamma(shape)
         return top[0] - bottom[0] - log_gamma(y + 1.0)[0], u, u, top[1] - bottom[1], 0.0 * u
 
-    def parameters(self, spread: float) -> dict[str, Coordinate]:
+    def parameters(self, noise: float) -> dict[str, Coordinate]:
         return {"shape": log_normal(5.0, 2.0)}
 
     def variance(self, mean: Floats, n: Floats, a: Floats, b: Floats) -> Floats:
@@ -291,11 +310,11 @@ class Gamma(Family):
     def allows(self, y: Floats, n: Floats) -> Bools:
         return y > 0
 
-    def typical(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float]:
-        return float(np.log(y.mean())), float(np.log(y).std())
+    def linked(self, y: Floats, n: Floats, offset: Floats) -> Floats:
+        return np.log(y)
 
-    def parameters(self, spread: float) -> dict[str, Coordinate]:
-        return {"shape": log_normal(4 / spread**2, 2.0)}
+    def parameters(self, noise: float) -> dict[str, Coordinate]:
+        return {"shape": log_normal(1 / noise**2, 2.0)}
 
     def mean(self, u: Floats, n: Floats) -> Floats:
         return np.exp(u)
@@ -337,11 +356,11 @@ class Beta(Family):
     def allows(self, y: Floats, n: Floats) -> Bools:
         return (y > 0) & (y < 1)
 
-    def typical(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float]:
-        return float(logit(y.mean())), float(logit(y).std())
+    def linked(self, y: Floats, n: Floats, offset: Floats) -> Floats:
+        return logit(y)
 
-    def parameters(self, spread: float) -> dict[str, Coordinate]:
-        return {"precision": log_normal(4 + 16 / spread**2, 2.0)}
+    def parameters(self, noise: float) -> dict[str, Coordinate]:
+        return {"precision": log_normal(4 + 4 / noise**2, 2.0)}
 
     def mean(self, u: Floats, n: Floats) -> Floats:
         return np.clip(expit(u), 1e-12, 1 - 1e-12)
@@ -381,13 +400,13 @@ class Ordinal(Family):
         curve = under * (1.0 - under) + over * (1.0 - over)
         return value, under - over, curve, -under - widen, over + widen
 
-    def typical(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float]:
+    def assumed(self, y: Floats, n: Floats, offset: Floats) -> tuple[float, float] | None:
         return 0.0, 2.0
 
     def variables(self, levels: list[Any]) -> dict[str, tuple[str | None, list[str]]]:
         return {"cutpoints": ("cutpoint", [f"{a}|{b}" for a, b in pairwise(levels)])}
 
-    def priors(self, spread: float, own: Ints, centre: dict[int, float]) -> list[Coordinate]:
+    def priors(self, noise: float, own: Ints, centre: dict[int, float]) -> list[Coordinate]:
         centred = {position: -mean for position, mean in centre.items()} | {own[0]: 1.0}
         first = Coordinate("Normal", 0.0, 5.0, "first ~ Normal(0, 5), centred", centred)
         gap = log_normal(1.5, 1.0)._replace(note="gaps ~ LogNormal(0.4, 1)", fixed=True)

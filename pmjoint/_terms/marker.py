@@ -2,6 +2,7 @@
 
 import ast
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from .families import FAMILIES, Normal, addresses
 from .formula import Formula
 from .measurement import Measurement, Values, ordered_levels, read_formulas
 from .parameters import WIDE, Coordinate, Layout, decorrelate, log_normal
+from .scales import EffectScales, Scales, assumed_scales, effect_basis, estimate_scales
 
 
 def learn_marker(name: str, spec: Marker, cohort: Cohort, end: Floats) -> dict[str, Any]:
@@ -48,23 +50,30 @@ def learn_marker(name: str, spec: Marker, cohort: Cohort, end: Floats) -> dict[s
     x, z = (formulas[key].rows(cohort, subject, time) for key in ("fixed", "random"))
     if categories is not None and formulas["fixed"].labels[:1] != ["Intercept"]:
         raise SpecificationError("An ordinal marker's cutpoints replace its intercept: drop '0 +'.")
-    location, spread = 0.0, 0.0
-    if len(frame):
-        location, spread = measurement.family.typical(values.y, values.n, values.offset)
     root, problems = decorrelate(x, formulas["fixed"].labels)
     problems += [f"random effect {p}" for p in decorrelate(z, formulas["random"].labels)[1]]
-    if not len(frame) or np.ptp(values.y) == 0 == np.ptp(values.n):
-        problems = ["its values are all the same" if len(frame) else "it has no values"]
-    sizes = np.sqrt((z**2).mean(axis=0))
+    if not len(values.y) or np.ptp(values.y) == 0 == np.ptp(values.n):
+        problems = ["its values are all the same" if len(values.y) else "it has no values"]
+    basis = np.eye(z.shape[1])
+    if not problems:
+        is_first = np.diff(subject, prepend=-1) != 0
+        basis = effect_basis(z, is_first, formulas["random"].labels[:1] == ["Intercept"])
+    sizes = np.sqrt(((z @ basis) ** 2).mean(axis=0))
+    sizes[sizes == 0] = 1.0
+    family, observed = measurement.family, (values.y, values.n, values.offset)
+    if assumed := family.assumed(*observed) if len(values.y) else (0.0, 1.0):
+        scales = assumed_scales(*assumed, x, root, z.shape[1])
+    else:
+        scales = estimate_scales(subject, family.linked(*observed), x, root, z @ basis / sizes)
     return {
         "formulas": {key: formula.state for key, formula in formulas.items()},
         "categories": categories,
-        "location": location,
-        "spread": spread if spread > 1e-14 * abs(location) else 1.0,
+        "scales": scales._asdict(),
         "root": root,
         "level": np.linalg.solve(root.T, x.mean(axis=0)),
-        "sizes": np.where(sizes > 0, sizes, 1.0),
-        "count": len(frame),
+        "basis": basis,
+        "sizes": sizes,
+        "count": len(values.y),
         "problems": [f"In marker {name!r}, {problem}." for problem in problems],
     }
 
@@ -102,10 +111,26 @@ class MarkerModel(Measurement):
         """Whether the kernel integrates its values without nodes."""
         return isinstance(self.family, Normal) and not self.spec.has_limits
 
+    @cached_property
+    def scales(self) -> Scales:
+        return Scales(**self.state["scales"])
+
     @property
-    def effect_scales(self) -> Floats:
-        """The size of each effect that would move the marker by one sd."""
-        return self.state["spread"] / np.asarray(self.state["sizes"])
+    def effect_scales(self) -> EffectScales:
+        sizes, q = np.asarray(self.state["sizes"]), len(self.effects)
+        basis = np.reshape(self.state["basis"], (q, q))
+        return EffectScales(basis, self.scales.residual / sizes, self.scales.between / sizes)
+
+    @property
+    def outliers(self) -> list[str]:
+        """Say if a few values dominate a family that takes every value at its word."""
+        if self.family.is_robust or not (count := self.scales.outliers):
+            return []
+        return [
+            f"Marker {self.name!r} has {count} gross outlier{'s' * (count > 1)}, which "
+            f"dominate{'s' * (count == 1)} its fit. Find and correct any slip with "
+            "`fit.residuals()`, or use family='student_t'."
+        ]
 
     def design(
         self, cohort: Cohort, subject: Ints, time: Floats, held: Floats | None = None
@@ -190,15 +215,27 @@ class MarkerModel(Measurement):
         bands = np.array([np.ones(len(u)), -np.roll(rho, -1)])
         return u + solve_banded((1, 0), bands, innovations)
 
-    def priors(self, typical_time: float) -> list[Coordinate]:
-        means = self.state["location"] * np.asarray(self.state["level"])
-        root, spread = np.reshape(self.state["root"], (len(means),) * 2), self.state["spread"]
-        note = f"Normal, sd {WIDE * spread:.3g}, on standardised and decorrelated columns"
-        skip = len(means) - len(self.coef)
+    def priors(self, duration: float) -> list[Coordinate]:
+        """Give the default priors. `duration` is the mean length of follow-up."""
+        scales, sd = self.scales, WIDE * self.scales.spread
+        means = scales.location * np.asarray(self.state["level"])
+        root = np.reshape(self.state["root"], (len(means),) * 2)
+        note = f"Normal, sd {sd:.3g}, on standardised and decorrelated columns"
+        skip, starts = len(means) - len(self.coef), root @ scales.coef
         priors = [
-            Coordinate("Normal", mean, WIDE * spread, note, dict(zip(self.coef, row, strict=True)))
-            for mean, row in zip(means[skip:], root[skip:, skip:], strict=True)
+            Coordinate(
+                "Normal",
+                means[j],
+                sd,
+                note,
+                dict(zip(self.coef, root[j, skip:], strict=True)),
+                start=starts[j],
+                unit=WIDE * scales.residual,
+            )
+            for j in range(skip, len(means))
         ]
         centre = dict(zip(self.coef, root[0, skip:], strict=True)) if skip else {}
-        priors += self.family.priors(spread, self.own, centre)
-        return priors + [log_normal(typical_time / 10, 1.5)] * bool(self.spec.correlation)
+        priors += self.family.priors(scales.noise, self.own, centre)
+        if self.spec.correlation:
+            priors.append(log_normal(duration / 10, 1.5))
+        return priors

@@ -78,10 +78,12 @@ class Coordinate(NamedTuple):
     upper: float = np.inf
     smoothed_by: int = -1  # the position of a parameter that takes the place of sigma
     fixed: bool = False  # a user's prior applies to the combination, not to the parameter
+    start: float | None = None  # where the mode search begins, if not at the prior's centre
+    unit: float | None = None  # a typical distance from `start`, if not the prior's sd
 
 
-def half_normal(typical: float) -> Coordinate:
-    return Coordinate("HalfNormal", 0.0, WIDE * typical, lower=0.0)
+def half_normal(typical: float, start: float | None = None) -> Coordinate:
+    return Coordinate("HalfNormal", 0.0, WIDE * typical, lower=0.0, start=start)
 
 
 def log_normal(median: float, sigma: float) -> Coordinate:
