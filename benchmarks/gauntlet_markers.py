@@ -102,7 +102,10 @@ def draw_marker(rng, design, name, is_first):
         parameters["range"] = design.length / design.visits * rng.uniform(0.5, 1.5)
 
     # As in practice, a marker that says little about each subject gets few random effects.
-    if design.schedule == "sparse" or family in ("bernoulli", "ordinal") or not is_first:
+    is_coarse = family in ("bernoulli", "ordinal")
+    if is_coarse and design.visits < 6:
+        n_effects = 1
+    elif is_coarse or design.schedule == "sparse" or not is_first:
         n_effects = choose(rng, {1: 7, 2: 3})
     else:
         n_effects = choose(rng, {1: 25, 2: 63, 3: 12 if design.visits >= 6 else 0})
