@@ -11,7 +11,8 @@ import numpy as np
 from .._typing import Floats, Ints
 from .kernel import integrate, memory_size
 from .lanes import WIDTH, aligned
-from .layout import COLUMNS, DENSITY, EXPOSURE, GUIDE, LOADING, POOLED, TABLE, WEIGHT
+from .layout import COLUMNS, DENSITY, EXPOSURE, GUIDE, LOADING, ROBUST, TABLE, WEIGHT
+from .mixture import MODES
 from .terms import Rows
 
 _NOTHING = np.empty((0, 0, WIDTH))
@@ -65,6 +66,7 @@ class Blocks:
         for t, columns in enumerate(varying):
             self._write(columns, counts[t], starts[:, t], depths[:, t])
         self._most_rows = int(depths[:, self._groups[:, TABLE]].sum(axis=1).max())
+        self._most_modes = MODES if self._groups[:, ROBUST].any() else 1
         self._no_offsets = np.zeros(self.count, np.intp)
         self.offsets = np.arange(self.count)
 
@@ -98,10 +100,11 @@ class Blocks:
             ends = np.cumsum([len(terms), *map(len, split)])
             span = min(used, default=0), max(used, default=-1) + 1
             pooled = rows.kind == EXPOSURE and all(term[0] < LOADING for term in split[1])
-            described.append((rows.kind, t, 0, *span, *ends, *rows.addresses, pooled))
+            robust = rows.addresses[0] != rows.addresses[1]  # only such a family has a guide
+            described.append((rows.kind, t, 0, *span, *ends, *rows.addresses, pooled, robust))
             terms += split[0] + split[1]
         self._terms = np.array(terms, np.intp).reshape(-1, 4)
-        self._groups = np.array(described, np.intp).reshape(-1, POOLED + 1)
+        self._groups = np.array(described, np.intp).reshape(-1, ROBUST + 1)
         self._groups[:, COLUMNS] = [len(varying[t]) for t in self._groups[:, TABLE]]
         self._guided = self._groups.copy()
         self._groups[:, GUIDE] = self._groups[:, DENSITY]
@@ -147,9 +150,8 @@ class Blocks:
     ) -> tuple[Floats, Floats, Floats]:
         """Return the log integrals, the gradient, and `extra` more results for each unit."""
         _announce_compilation()
-        size = memory_size(
-            self._most_rows, self.q, len(self._groups), len(self._terms), len(nodes.log_weights)
-        )
+        counts = len(self._groups), len(self._terms), len(nodes.log_weights), self._most_modes
+        size = memory_size(self._most_rows, self.q, *counts)
         if len(getattr(_thread, "memory", ())) < size:
             _thread.memory = aligned(size)
         values = np.empty((self.count, WIDTH))

@@ -24,20 +24,23 @@ from .layout import (
     MEAN,
     POINTS_GRADIENT,
     POOLED,
+    ROBUST,
     SHARES,
     TABLE,
     carve,
     work_size,
 )
 from .matrices import fill
+from .mixture import MODES, find_other_modes, mixture_size, place_nodes
 from .nodes import change_variables, choose_effects, forecast, sum_nodes
-from .placement import find_mode, rotate, standardise
+from .placement import ascend, rotate, standardise, start_search
 from .rows import contract, expand
 
 
-def memory_size(rows: int, q: int, groups: int, terms: int, nodes: int) -> int:
+def memory_size(rows: int, q: int, groups: int, terms: int, nodes: int, modes: int) -> int:
     """Count the cells of work space that `integrate` needs."""
-    return work_size(rows, q) + (3 * q + 1) * q + groups * rows + terms + nodes * (q + 1)
+    by_node = nodes * modes * (q + 1)
+    return work_size(rows, q) + (3 * q + 1) * q + groups * rows + terms + mixture_size(q) + by_node
 
 
 @entry_point
@@ -65,7 +68,7 @@ def integrate(
     Parameters
     ----------
     params : (parameters,)
-    groups : (groups, 12)
+    groups : (groups, 13)
         See `layout`.
     terms : (terms, 4)
         Slot, column, and two indices into [params, 1, log params]. Their product is the
@@ -100,8 +103,13 @@ def integrate(
     precision_bar, shift_bar = part(rest, 2 * q * q, q), part(rest, 3 * q * q, 1)
     coefficients_bar = part(shift_bar, q, 1)
     pooled = part(coefficients_bar, len(terms), most_rows)
-    shares = part(pooled, len(groups) * most_rows, 1)
-    slopes = part(shares, nodes, r)
+    modes = part(pooled, len(groups) * most_rows, 1)
+    most_modes = 1
+    for g in range(len(groups)):
+        if groups[g, ROBUST] and adaptive and nodes > 1:
+            most_modes = MODES
+    shares = part(modes, mixture_size(q), 1)
+    slopes = part(shares, nodes * most_modes, r)  # or, with several modes, the nodes around them
     fill(rest, (3 * q + 1) * q + len(terms), 0.0)
     prior_constant = prior_precision(params, q, prior, work.scratch) if adaptive else 0.0
     cells, weights, results = table(data), table(unit_weights), table(log_integrals)
@@ -121,8 +129,13 @@ def integrate(
             work.precision[i] = prior[i]
         fill(work.shift, q, 0.0)
         value = prior_constant + collapse(work, q, first, groups)
+        found = 1
         if adaptive:
-            value += find_mode(work, q, first, groups, tolerance)
+            start_search(work, q, first, groups)
+            if most_modes > 1:
+                ascend(work, q, first, groups, tolerance)
+                found = find_other_modes(work, q, first, groups, modes)
+            value += ascend(work, q, first, groups, tolerance)
         else:
             fill(work.mode, q, 0.0)
             fill(work.u, 3 * placed, 0.0)
@@ -133,16 +146,21 @@ def integrate(
             rotate(work, q, placed, r)
         z = part(table(points), offsets[block] * r, r)
         value += change_variables(work, q)
-        value += sum_nodes(
-            work, q, first, groups, z, r, log_weights, adaptive, task, shares, slopes
-        )
+        if found > 1:
+            place_nodes(work, q, modes, found, z, r, log_weights, slopes, shares)
+            z = slopes
+        else:
+            for k in range(nodes):
+                shares[k] = log_weights[k]
+        used = nodes * found
+        value += sum_nodes(work, q, first, groups, z, r, used, adaptive, task, shares, slopes)
         results[block] = value
 
         weight, out = weights[block], part(table(extra), block * extra.shape[1], max(causes, 1))
         if causes:
-            forecast(work, active, (placed - active) // causes, causes, z, r, nodes, shares, out)
+            forecast(work, active, (placed - active) // causes, causes, z, r, used, shares, out)
         elif task & (MEAN | DRAW):
-            choose_effects(work, q, z, r, nodes, shares, weight, task == DRAW, out)
+            choose_effects(work, q, z, r, used, shares, weight, task == DRAW, out)
         elif task & SHARES:
             for k in range(nodes):
                 out[k] = shares[k]

@@ -21,7 +21,8 @@ SERIAL = 5  # NORMAL, with correlation exp(-VALUE / SECOND) to the row before
 # STATIC to VARYING are constant within a subject, and those from VARYING to END are not.
 # Exposure rows whose loadings are all static are POOLED: they add up to one row.
 KIND, TABLE, COLUMNS, LOW, HIGH, STATIC, VARYING, END = range(8)
-DENSITY, GUIDE, NORMALISER, POOLED = range(8, 12)  # the first three are a family's addresses
+# The rows of a ROBUST family can give the integrand several modes.
+DENSITY, GUIDE, NORMALISER, POOLED, ROBUST = range(8, 13)  # three addresses, and two flags
 
 # What a call computes beside the log integral, as bit flags.
 GRADIENT, POINTS_GRADIENT, MEAN, DRAW, SHARES = 1, 2, 4, 8, 16

@@ -43,7 +43,7 @@ def sum_nodes(
     groups: Ints,
     points: Table,
     r: int,
-    log_weights: Floats,
+    nodes: int,
     adaptive: bool,
     task: int,
     shares: Table,
@@ -51,8 +51,8 @@ def sum_nodes(
 ) -> Lanes:
     """Return the log of the weighted sum over `points`, which vary the first `r` axes of z.
 
-    Writes each node's share of the sum, and if `task` asks, the means in `work` and the log
-    integrand's gradient at each node in `slopes`.
+    `shares` holds the nodes' log weights, which are replaced by their shares of the sum. If `task`
+    asks, it writes the means in `work`, and the log integrand's gradient at each node in `slopes`.
     """
     rows = work.rows
     s = work.s
@@ -68,9 +68,9 @@ def sum_nodes(
     fill(expected, count * (3 + q), 0.0)
     fill(moments, (q + 1) * q, 0.0)
     largest, total, next_axis = lanes(-1e300), lanes(0.0), min(r - 1, 1)
-    for k in range(len(log_weights)):
+    for k in range(nodes):
         z = part(points, k * r, 1)
-        value = lanes(log_weights[k])
+        value = shares[k]
         for a in range(r):
             slope = work.linear[a]
             for c in range(r):
@@ -124,7 +124,7 @@ def sum_nodes(
                     slopes[k, a] += s[j, a] * at_node[j, 0]
     result = largest + log(total)
     if task:
-        for k in range(len(log_weights)):
+        for k in range(nodes):
             shares[k] = exp(shares[k] - result)
         scale = 1.0 / total
         for i in range(count * (3 + q)):

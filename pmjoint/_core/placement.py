@@ -20,7 +20,7 @@ from .layout import (
     WEIGHT,
     Work,
 )
-from .matrices import cholesky, inverse_root, solve
+from .matrices import cholesky, fill, inverse_root, solve
 
 MAX_NEWTON_STEPS = 200
 _STEEP = 1e4  # expected events at one time node, which no plausible b comes near
@@ -45,7 +45,7 @@ def density(
 
 
 @routine
-def _expand_at_mode(
+def expand_at_mode(
     work: Work, q: int, first: Ints, groups: Ints, gradient: Table, hessian: Table
 ) -> Lanes:
     """Return the log integrand at `work.mode`, and write its gradient and negative Hessian."""
@@ -89,16 +89,11 @@ def _expand_at_mode(
 
 
 @routine
-def find_mode(work: Work, q: int, first: Ints, groups: Ints, tolerance: float) -> Lanes:
-    """Set the mode and a basis B with B B' the inverse curvature there; return log |B|.
-
-    Newton's method with step halving runs until a step's squared length, in sds, is below
-    `tolerance`. A lane that has converged stays put, so no subject depends on its neighbours.
-    """
+def start_search(work: Work, q: int, first: Ints, groups: Ints) -> None:
+    """Put `work.mode` at the mean of b given the normal markers."""
     b, hessian = work.mode, work.scratch
-    newton, step = part(hessian, q * q, 1), part(hessian, q * q + q, 1)
     for a in range(q):
-        b[a], step[a] = work.shift[a], 0.0
+        b[a] = work.shift[a]
         for c in range(a + 1):
             hessian[a, c] = work.precision[a, c]
     # An event pulls b far out until its exposure pulls back, so the start leaves out both.
@@ -108,9 +103,21 @@ def find_mode(work: Work, q: int, first: Ints, groups: Ints, tolerance: float) -
                 b[a] -= work.rows[j, WEIGHT] * work.rows[j, LOADING + a]
     cholesky(hessian, q)
     solve(hessian, b, q)
+
+
+@routine
+def ascend(work: Work, q: int, first: Ints, groups: Ints, tolerance: float) -> Lanes:
+    """Move `work.mode` up to a mode, and return log |B|, where B B' is the inverse curvature there.
+
+    Newton's method with step halving runs until a step's squared length, in sds, is below
+    `tolerance`. A lane that has converged stays put, so no subject depends on its neighbours.
+    """
+    b, hessian = work.mode, work.scratch
+    newton, step = part(hessian, q * q, 1), part(hessian, q * q + q, 1)
+    fill(step, q, 0.0)
     best, moving = lanes(-1e300), lanes(1.0)
     for remaining in range(MAX_NEWTON_STEPS, -1, -1):
-        value = _expand_at_mode(work, q, first, groups, newton, hessian)
+        value = expand_at_mode(work, q, first, groups, newton, hessian)
         cholesky(hessian, q)
         moving = solve(hessian, newton, q) > tolerance
         worse = value < best - 1e-10 * (1.0 + abs(best))

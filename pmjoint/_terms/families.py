@@ -28,7 +28,6 @@ class Family:
     example: ClassVar[float] = 1.0  # a value that it allows
     options: ClassVar[tuple[str, ...]] = ()  # the keywords of `Marker` that it takes
     has_levels: ClassVar[bool] = False  # values are ordered levels, and there is no intercept
-    is_robust: ClassVar[bool] = False  # it lets a value be an outlier, so b can have several modes
 
     @staticmethod
     def density(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
@@ -39,6 +38,11 @@ class Family:
         Sampled effects are measured from its mode, which does not jump as the parameters move.
         """
         raise NotImplementedError
+
+    @property
+    def is_robust(self) -> bool:
+        """Whether it lets a value be an outlier, so that b can have several modes."""
+        return hasattr(self, "guide")
 
     def allows(self, y: Floats, n: Floats) -> Bools:
         return np.isfinite(y)
@@ -137,8 +141,6 @@ class Normal(Family):
 
 
 class StudentT(Family):
-    is_robust = True
-
     @staticmethod
     def density(u: Lanes, y: Lanes, n: Lanes, sigma: Lanes, nu: Lanes) -> Density:
         r, scale = y - u, nu * sigma * sigma
