@@ -141,7 +141,7 @@ class Design:
     def columns(self) -> set[str]:
         """The names of all the columns that the model reads."""
         used = {name for part in self._parts for f in part.formulas.values() for name in f.columns}
-        return used | {v for k, v in vars(self.names).items() if isinstance(v, str) and k != "unit"}
+        return used | self.names.columns
 
     @property
     def head(self) -> int:

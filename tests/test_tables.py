@@ -187,7 +187,7 @@ BAD = {
     "subject twice": (VISITS, pd.concat([SUBJECTS, SUBJECTS[4:5]]), "twice.*subjects 5"),
     "missing id": (edit(VISITS, "id", 3, np.nan), SUBJECTS, "'id' of the visits table is empty"),
     "padded id": (edit(LONG.astype({"id": str}), "id", 3, "2 "), None, "'2' and '2 '"),
-    "late visit": (edit(VISITS, "year", 1, 9.0), SUBJECTS, r"after 'years' for subjects 1\.$"),
+    "late visit": (edit(VISITS, "year", 1, 9.0), SUBJECTS, r"after 'years' for subjects 1\. C"),
     "days and years": (VISITS.assign(year=VISITS["year"] * 365), SUBJECTS, "same units"),
     "negative time": (edit(VISITS, "year", 2, -0.1), SUBJECTS, "'year' is negative for subjects 2"),
     "no follow-up": (VISITS, edit(SUBJECTS, "years", 9, 0.0), "'years' is 0 for subjects 10"),

@@ -1,74 +1,18 @@
 """Subjects with their visits and covariates, but no outcomes: what a prediction starts from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from .._errors import DataError, SpecificationError, choose, few
+from .._errors import DataError, few
 from .._typing import Bools, Floats, Ints
 from . import columns as col
-
-
-@dataclass(frozen=True)
-class Names:
-    """What a study's columns and status labels are called."""
-
-    id: str
-    time: str
-    follow_up: str
-    status: str
-    censored: tuple[Any, ...]
-    unknown: tuple[Any, ...] = ()
-    entry: str | None = None
-    event_after: str | None = None
-    start: str | None = None
-    origin: str | None = None
-    unit: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.unit is not None:
-            choose(col.DAYS, self.unit, "unit")
-        elif self.origin is not None:
-            raise SpecificationError("`origin=` needs `unit=` too, such as 'years'.")
-        if both := set(self.censored) & set(self.unknown):
-            raise SpecificationError(f"{few(both)} cannot mean both censored and unknown.")
-
-
-@dataclass(frozen=True, eq=False)
-class Timeline:
-    """A table sorted by subject and time. Each row holds from its time until the next."""
-
-    frame: pd.DataFrame
-    subject: Ints
-    time: Floats
-    size: int  # subjects, with or without rows
-
-    @classmethod
-    def sort(cls, frame: pd.DataFrame, subject: Ints, time: Floats, size: int) -> Self:
-        order = np.argsort(subject + 1j * time, kind="stable")
-        return cls(frame.take(order).reset_index(drop=True), subject[order], time[order], size)
-
-    @cached_property
-    def bounds(self) -> Ints:
-        """Subject i has the rows from bounds[i] to bounds[i + 1]."""
-        return np.searchsorted(self.subject, np.arange(self.size + 1))
-
-    @cached_property
-    def _keys(self) -> Any:
-        return self.subject + 1j * self.time  # complex numbers sort by real part, then imaginary
-
-    def rows_at(self, subject: Ints, time: Floats, just_before: bool) -> Ints:
-        """Find the row in force at each time. A subject's first row also covers earlier times."""
-        after = np.searchsorted(self._keys, subject + 1j * time, "left" if just_before else "right")
-        return np.maximum(after - 1, self.bounds[subject])
-
-    def changed(self, values: Any) -> Bools:
-        """Mark the rows whose value differs from the subject's row before."""
-        codes = pd.factorize(values)[0]
-        return (np.diff(codes, prepend=-2) != 0) & (np.diff(self.subject, prepend=-1) == 0)
+from .names import Names
+from .outside import Outside
+from .timeline import Timeline
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,8 +29,9 @@ class Cohort:
     names: Names
     ids: pd.Index
     subjects: Timeline
-    visits: Timeline
+    recorded: Timeline  # every row of the visits table, read or not
     landmark: Floats | None = None
+    end: Floats | None = None  # of follow-up, where visits after it are treated apart
     _covariates: dict[Any, Covariate] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -114,13 +59,12 @@ class Cohort:
         def times(table: pd.DataFrame, name: str, what: str, subject: Ints) -> Floats:
             dates = None if origin is None else origin.take(subject)
             column = col.require(table, name, what)
-            table[column.name] = values = col.read_times(column, ids[subject], dates, names.unit)
+            table[column.name] = values = col.read_times(
+                column, ids[subject], dates, names.unit, signed=table is visits
+            )
             return values
 
         time = times(visits, names.time, "visits", visitor)
-        # A merge leaves a subject without visits as one row with no time.
-        alone = one_table & (np.bincount(visitor, minlength=len(ids))[visitor] == 1)
-        col.refuse(np.isnan(time) & ~alone, visit_ids, f"Column {names.time!r} is missing")
         start = np.zeros(len(subjects))
         if names.start is not None and col.find(names.start, subjects.columns) is not None:
             start = times(subjects, names.start, "subjects", owner)
@@ -131,19 +75,47 @@ class Cohort:
             f"Column {names.id!r} of the subjects table lists an id twice,",
             "It takes one row a subject, or (start, stop] rows with `start=`.",
         )
-        return cls(
+        cohort = cls(
             names,
             ids,
             Timeline.sort(subjects, owner, start, len(ids)),
             Timeline.sort(visits, visitor, np.nan_to_num(time), len(ids)),
         )
+        if names.late_visits == "drop" and cohort.has(names.follow_up):
+            end = cohort.per_subject(names.follow_up, last=True, optional=True)
+            cohort = replace(cohort, end=end.to_numpy())
+        return cohort
+
+    @cached_property
+    def outside(self) -> Outside:
+        return Outside(self.names, self.ids, self.recorded, self.end)
+
+    @cached_property
+    def visits(self) -> Timeline:
+        """The visits whose marker values are read."""
+        return self.recorded.where(self.outside.is_read)
+
+    @cached_property
+    def history(self) -> tuple[Timeline, Bools]:
+        """The visits that give covariates, and a mark on those that give nothing else."""
+        return self.outside.with_covariates(self.visits)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def sources(self, name: str) -> list[tuple[Timeline, pd.Series]]:
         """Find a column in the subjects, the visits or both, in that order."""
-        tables = (self.subjects, self.visits)
+        return self._find(name, self.visits)
+
+    def covariate_sources(self, name: str) -> list[tuple[Timeline, pd.Series]]:
+        """Find a covariate, with the values that it takes from visits that are not read."""
+        history, is_added = self.history
+        if is_added.any() and (key := col.find(name, history.frame.columns)) is not None:
+            history = history.where(~is_added | history.frame[key].notna().to_numpy())
+        return self._find(name, history)
+
+    def _find(self, name: str, visits: Timeline) -> list[tuple[Timeline, pd.Series]]:
+        tables = (self.subjects, visits)
         found = [(t, col.find(name, t.frame.columns)) for t in tables]
         if all(key is None for _, key in found):
             raise col.no_such_column(name, [c for t in tables for c in t.frame], "the tables")
@@ -151,7 +123,7 @@ class Cohort:
 
     def has(self, name: str) -> bool:
         return any(
-            col.find(name, t.frame.columns) is not None for t in (self.subjects, self.visits)
+            col.find(name, t.frame.columns) is not None for t in (self.subjects, self.recorded)
         )
 
     def per_subject(
@@ -159,12 +131,12 @@ class Cohort:
     ) -> pd.Series:
         """Read one value a subject. `last` takes it from the last (start, stop] row."""
         names, read = self.names, []
-        for timeline, column in self.sources(name):
+        for timeline, column in self._find(name, self.recorded):
             ids = self.ids[timeline.subject]
             if is_time:
                 origin = None
                 if names.origin is not None:
-                    table, dates = self.sources(names.origin)[0]
+                    table, dates = self._find(names.origin, self.recorded)[0]
                     origin = dates.take(table.bounds[timeline.subject])
                 times = col.read_times(column, ids, origin, names.unit)
                 timeline.frame[column.name] = times
@@ -193,7 +165,7 @@ class Cohort:
 
     def _read_covariate(self, name: str, levels: list[Any] | None) -> Covariate:
         read = []
-        for timeline, column in self.sources(name):
+        for timeline, column in self.covariate_sources(name):
             known = self.known(timeline)
             column = column.where(known | (np.diff(timeline.subject, prepend=-1) != 0))
             ids = self.ids[timeline.subject]
@@ -205,7 +177,7 @@ class Cohort:
             )
         if len(read) == 2:
             given, repeated = read[0].values, read[1].values
-            visits = self.visits
+            visits = read[1].timeline
             # A visit on the border of two (start, stop] rows may repeat either.
             sides = [self.subjects.rows_at(visits.subject, visits.time, s) for s in (True, False)]
             differs = np.all([given[rows] != repeated for rows in sides], axis=0)

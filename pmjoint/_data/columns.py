@@ -127,8 +127,13 @@ def read_numbers(column: pd.Series, ids: Any) -> Floats:
     return values
 
 
-def read_times(column: pd.Series, ids: Any, origin: pd.Series | None, unit: str | None) -> Floats:
-    """Read times as numbers, converting dates and durations. `origin` is by row."""
+def read_times(
+    column: pd.Series, ids: Any, origin: pd.Series | None, unit: str | None, signed: bool = False
+) -> Floats:
+    """Read times as numbers, converting dates and durations.
+
+    `origin` is by row. Only `signed` times may come before it.
+    """
     if origin is not None and column.dtype.kind not in "iufm":
         column = (_read_dates(column, ids) - _read_dates(origin, ids).array).rename(column.name)
     if column.dtype.kind == "M" or (column.dtype.kind == "m" and unit is None):
@@ -139,7 +144,8 @@ def read_times(column: pd.Series, ids: Any, origin: pd.Series | None, unit: str 
     if column.dtype.kind == "m" and unit is not None:
         column = column.astype("timedelta64[us]") / pd.Timedelta(days=1) / DAYS[unit]
     times = read_numbers(column, ids)
-    refuse(times < 0, ids, f"Column {column.name!r} is negative", "The clock starts at 0.")
+    if not signed:
+        refuse(times < 0, ids, f"Column {column.name!r} is negative", "The clock starts at 0.")
     return times
 
 

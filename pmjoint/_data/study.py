@@ -1,6 +1,6 @@
 """A study: a cohort, and how each subject's follow-up ended."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,9 +9,9 @@ import pandas as pd
 from .._errors import DataError, SpecificationError, few
 from .._typing import Bools, Ints
 from . import columns as col
-from .cohort import Cohort, Names
-
-ROUNDING = 1e-6  # a visit this close to the end of follow-up, relatively, is at the end
+from .cohort import Cohort
+from .names import Names
+from .outside import ROUNDING
 
 
 def as_labels(labels: Any) -> tuple[Any, ...]:
@@ -47,6 +47,9 @@ class Study:
     origin, unit : str, optional
         If times are dates, the column with each subject's date of time 0, and one of "hours",
         "days", "weeks", "months" and "years".
+    early_visits, late_visits : {"keep", "drop"}, optional
+        What to do with marker values before time 0, and after follow-up. Left unset, such values
+        are an error. Either way, hazards run from 0 to the end of follow-up.
 
     Raises
     ------
@@ -70,9 +73,24 @@ class Study:
         start: str | None = None,
         origin: str | None = None,
         unit: str | None = None,
+        early_visits: str | None = None,
+        late_visits: str | None = None,
     ) -> None:
         labels = as_labels(censored), as_labels(unknown)
-        names = Names(id, time, follow_up, status, *labels, entry, event_after, start, origin, unit)
+        names = Names(
+            id,
+            time,
+            follow_up,
+            status,
+            *labels,
+            entry,
+            event_after,
+            start,
+            origin,
+            unit,
+            early_visits,
+            late_visits,
+        )
         if time == follow_up:
             raise SpecificationError("`time` and `follow_up` must name different columns.")
         if start is not None and subjects is None:
@@ -91,6 +109,7 @@ class Study:
         if event_after is not None:
             after = cohort.per_subject(event_after, last=True, optional=True).to_numpy()
             self._after = np.where(np.isnan(after), self._end, after)
+        self._cohort = replace(cohort, end=self._end)
         self._check_times()
 
     def _check_periods(self, start: str) -> None:
@@ -114,18 +133,11 @@ class Study:
         )
 
     def _check_times(self) -> None:
-        names, ids, visits = self._cohort.names, self.ids, self._cohort.visits
+        names, ids = self._cohort.names, self.ids
         col.refuse(self._end == 0, ids, f"Column {names.follow_up!r} is 0")
         problem = f"Column {names.follow_up!r} is not after {names.entry!r}"
         col.refuse(self._end <= self._entry, ids, problem)
-        late = visits.time > self._end[visits.subject] * (1 + ROUNDING)
-        mostly = late.sum() > np.count_nonzero(visits.time) / 2
-        col.refuse(
-            late,
-            ids[visits.subject],
-            f"Column {names.time!r} has visits after {names.follow_up!r}",
-            "Most visits are late: are the two in the same units?" if mostly else "",
-        )
+        self._cohort.outside.refuse_measurements()
         col.refuse(
             (self._after > self._end) | (self._after < self._entry),
             ids,
@@ -165,7 +177,7 @@ class Study:
 
     @property
     def visits(self) -> pd.DataFrame:
-        """The visits, sorted by subject and time."""
+        """The visits whose marker values are read, sorted by subject and time."""
         return self._cohort.visits.frame.copy(deep=False)
 
     @property
@@ -173,7 +185,7 @@ class Study:
         """The subjects. From one long table, these are the columns that never change."""
         if not self._one_table:
             return self._cohort.subjects.frame.copy(deep=False)
-        visits, time = self._cohort.visits, self._cohort.names.time
+        visits, time = self._cohort.recorded, self._cohort.names.time
         frame = visits.frame.drop(columns=time)
         constant = [name for name in frame if not visits.changed(frame[name]).any()]
         return frame[constant].take(visits.bounds[:-1]).reset_index(drop=True)
@@ -184,7 +196,7 @@ class Study:
         if len(strangers := ids.difference(self.ids)):
             raise DataError(f"The study has no subjects {few(strangers)}.")
         chosen = self.ids.isin(ids)
-        tables = self._cohort.visits, self._cohort.subjects
+        tables = self._cohort.recorded, self._cohort.subjects
         visits, subjects = (table.frame[chosen[table.subject]] for table in tables)
         options = asdict(self._cohort.names)
         return type(self)(visits, None if self._one_table else subjects, **options)
@@ -204,7 +216,9 @@ class Study:
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{k!r}: {n:,}" for k, n in self._status.value_counts().items())
-        return f"Study of {len(self):,} subjects and {len(self.visits):,} visits ({counts})"
+        text = f"Study of {len(self):,} subjects and {len(self.visits):,} visits ({counts})"
+        unread = np.count_nonzero(~self._cohort.outside.is_read)
+        return f"{text}, leaving out {unread:,} rows outside follow-up" if unread else text
 
 
 def among(status: pd.Series, labels: tuple[Any, ...]) -> Bools:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from .._data.outside import is_late
 from .._errors import check_count, few
 from .._inference.space import unmixing
 from .._terms.marker import MarkerModel
@@ -99,13 +100,17 @@ def check(model: "JointModel", draws: Floats, seed: Seed) -> PredictiveCheck:
     records, design, rng = model._records, model._design, np.random.default_rng(seed)
     plan = schedule.plan(design, model.study, records.outcomes, rng)
     visits, markers = plan.cohort.visits, design.markers
+    # Simulated visits stop at the end of follow-up, so the study's are compared only that far.
+    observed = {
+        name: values.take(~is_late(values.time, records.outcomes.end[values.subject]))
+        for name, values in records.values.items()
+    }
     quantiles = np.arange(1, _BINS) / _BINS
     # Leaving out the last edge keeps the last bin from being empty.
     edges = {
-        k: np.setdiff1d(np.quantile(v.time, quantiles), v.time.max())
-        for k, v in records.values.items()
+        k: np.setdiff1d(np.quantile(v.time, quantiles), v.time.max()) for k, v in observed.items()
     }
-    centres = {name: float(values.y.mean()) for name, values in records.values.items()}
+    centres = {name: float(values.y.mean()) for name, values in observed.items()}
     limits = {name: np.full((2, len(visits.time)), [[-np.inf], [np.inf]]) for name in markers}
     for name, marker in markers.items():
         if marker.spec.has_limits:
@@ -132,7 +137,7 @@ def check(model: "JointModel", draws: Floats, seed: Seed) -> PredictiveCheck:
 
     parts = spread(replicate, zip(runs(plan), rng.spawn(len(runs(plan))), strict=True))
     curves: dict[tuple[str, str], tuple[Floats, Floats]] = {}
-    for j, (name, (subject, time, y, *_)) in enumerate(records.values.items(), 2):
+    for j, (name, (subject, time, y, *_)) in enumerate(observed.items(), 2):
         simulated = np.sum([[each[j] for each in part] for part in parts], axis=0)
         sums = np.concatenate([[_sums(subject, time, y, edges[name], centres[name])], simulated])
         with np.errstate(invalid="ignore"):

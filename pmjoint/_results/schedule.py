@@ -10,6 +10,7 @@ from .._core.blocks import ragged
 from .._data import columns as col
 from .._data.cohort import Cohort
 from .._data.study import Study
+from .._data.timeline import Timeline
 from .._design import Design
 from .._errors import SpecificationError, check_count
 from .._terms.cause import Outcomes
@@ -63,19 +64,26 @@ def plan(
     col.refuse(
         ~(end > entry) | np.isinf(end), ids, "The censoring time is not finite and after entry"
     )
-    frame = source.visits.frame
+    history, is_added = source.history
+    frame = history.frame
+    if is_added.any():
+        # Those rows give covariates alone, and where they lack one the next visit's holds.
+        frame = frame.copy()
+        frame.loc[is_added] = frame.groupby(history.subject).bfill().loc[is_added]
     if visits is None:
-        owner, time, rows = _usual_visits(source, outcomes.end, model, end, rng)
+        owner, time, rows = _usual_visits(history, outcomes.end, model, end, rng)
     else:
         times = read_times(visits)
         check_count("Subjects times visits", len(ids) * len(times), 1, MAX_VISITS)
         owner, time = np.repeat(np.arange(len(ids)), len(times)), np.tile(times, len(ids))
-        rows = source.visits.rows_at(model[owner], time, False)
+        rows = history.rows_at(model[owner], time, False)
         # On a new schedule every marker is measured, so trials and offsets are carried into gaps.
         frame, rows = frame.ffill().bfill(), np.minimum(rows, len(frame) - 1)
     frame = frame.reindex(rows).reset_index(drop=True)
     measured = {
-        name: frame[marker.response.columns].notna().all(axis=1) | (visits is not None)
+        name: (frame[marker.response.columns].notna().all(axis=1) & ~is_added[rows])
+        if visits is None
+        else np.ones(len(rows), bool)
         for name, marker in design.markers.items()
     }
     outcome = [names.follow_up, names.status, names.entry, names.event_after, source.names.origin]
@@ -119,13 +127,13 @@ def _censoring(outcomes: Outcomes, model: Ints, given: Any, rng: np.random.Gener
 
 
 def _usual_visits(
-    source: Cohort, ended: Floats, model: Ints, until: Floats, rng: np.random.Generator
+    visits: Timeline, ended: Floats, model: Ints, until: Floats, rng: np.random.Generator
 ) -> tuple[Ints, Floats, Ints]:
     """Keep each model's visits, and go on past its follow-up with gaps drawn from the study's.
 
     Return each visit's subject and time, and the row that it copies.
     """
-    visits, last = source.visits, source.visits.bounds[model + 1] - 1
+    last = visits.bounds[model + 1] - 1
     owner, rows = _copies(visits.bounds, model)
     gaps = np.diff(visits.time)[np.diff(visits.subject) == 0]
     gaps, parts = gaps[gaps > 0], [(owner, visits.time[rows], rows)]

@@ -12,7 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from .._data import columns as col
-from .._data.cohort import Names
+from .._data.names import Names
 from .._data.study import Study
 from .._errors import DataError, SpecificationError
 from .._model import JointModel
@@ -60,7 +60,7 @@ def describe(model: JointModel) -> str:
 def used_tables(model: JointModel) -> list[pd.DataFrame]:
     """Return the visits and subjects, with only the columns that the model reads."""
     cohort, tables = model.study._cohort, []
-    for frame in (cohort.visits.frame, cohort.subjects.frame):
+    for frame in (cohort.recorded.frame, cohort.subjects.frame):
         found = {
             col.find(name, frame.columns) for name in model._design.columns - {cohort.names.origin}
         }

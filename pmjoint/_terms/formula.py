@@ -103,7 +103,7 @@ class Formula:
         declared = [getattr(n, "args", [])[:1] for n in nodes if _called(n) == "C"]
         names = {part.id for first in declared for part in first if isinstance(part, ast.Name)}
         levels = {
-            name: col.read_levels(cohort.sources(name)[0][1], name in names)
+            name: col.read_levels(cohort.covariate_sources(name)[0][1], name in names)
             for name in self.columns
             if name != cohort.names.time
         }

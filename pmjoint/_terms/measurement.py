@@ -76,16 +76,13 @@ class Measurement:
         visits, frame = cohort.visits, {}
         ids, known = cohort.ids[visits.subject], cohort.known(visits)
         for name in self.response.columns:
+            cohort.outside.refuse_values(name)
             column = col.require(visits.frame, name, "visits").where(known)
             levels = self.categories or self.response.state["levels"].get(name)
             frame[name] = (
                 col.read_factor(column, levels) if levels else col.read_numbers(column, ids)
             )
-        observed = pd.DataFrame(frame).dropna()
-        untimed = col.require(visits.frame, cohort.names.time, "visits").isna().to_numpy()
-        problem = f"Column {cohort.names.time!r} is missing"
-        col.refuse(untimed[observed.index], ids[observed.index], problem)
-        return observed
+        return pd.DataFrame(frame).dropna()
 
     def option(self, name: str, cohort: Cohort, visit: Ints) -> Floats:
         """Evaluate trials, an offset or a limit. It may be empty at visits without a value."""

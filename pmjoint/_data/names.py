@@ -1,0 +1,43 @@
+"""The roles of a study's columns, and how they are to be read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .._errors import SpecificationError, choose, few
+from . import columns as col
+
+
+@dataclass(frozen=True)
+class Names:
+    """What a study's columns and status labels are called."""
+
+    id: str
+    time: str
+    follow_up: str
+    status: str
+    censored: tuple[Any, ...]
+    unknown: tuple[Any, ...] = ()
+    entry: str | None = None
+    event_after: str | None = None
+    start: str | None = None
+    origin: str | None = None
+    unit: str | None = None
+    early_visits: str | None = None
+    late_visits: str | None = None
+
+    def __post_init__(self) -> None:
+        for option in ("early_visits", "late_visits"):
+            if (choice := getattr(self, option)) is not None:
+                choose(dict.fromkeys(["keep", "drop"]), choice, f"`{option}=`")
+        if self.unit is not None:
+            choose(col.DAYS, self.unit, "unit")
+        elif self.origin is not None:
+            raise SpecificationError("`origin=` needs `unit=` too, such as 'years'.")
+        if both := set(self.censored) & set(self.unknown):
+            raise SpecificationError(f"{few(both)} cannot mean both censored and unknown.")
+
+    @property
+    def columns(self) -> set[str]:
+        """The columns that have a role."""
+        optional = (self.entry, self.event_after, self.start, self.origin)
+        return {self.id, self.time, self.follow_up, self.status, *filter(None, optional)}
