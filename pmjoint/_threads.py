@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-from numba.core.config import NUMBA_NUM_THREADS as CORES  # type: ignore[attr-defined]
+from joblib import cpu_count
+from numba.core.config import NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 
-__all__ = ["CORES", "split", "spread"]
+# Numba counts the machine's cores, where joblib also knows a container's quota.
+CORES: int = min(NUMBA_NUM_THREADS, cpu_count())
 
 
 @cache

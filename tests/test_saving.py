@@ -12,6 +12,7 @@ import xarray as xr
 
 import pmjoint as pj
 
+from .files import savable
 from .studies import PBC, QUIET
 
 SAVED = Path(__file__).with_name("saved")
@@ -163,3 +164,39 @@ def test_other_files_get_a_clear_error(tmp_path):
         pj.load(tampered(tmp_path, lambda _, tree: tree.attrs.update(pmjoint_format=99)))
     with pytest.raises(pj.DataError, match="damaged"):
         pj.load(tampered(tmp_path, lambda fields, _: fields.pop("learned")))
+
+
+def small_model(marker="log(bili) ~ year", hazard="age", strata=None):
+    subjects = SUBJECTS[:12].assign(
+        name=lambda t: "patient-" + t["id"].astype(str),
+        number=lambda t: t["id"] + 1000,
+        site=["rare"] + ["a"] * 5 + ["b"] * 6,
+    )
+    study = pj.Study(VISITS[VISITS["id"] <= 12], subjects, **PBC)
+    hazards = {"e": pj.Hazard(hazard, "constant", ["dead", "transplanted"], strata=strata)}
+    model = pj.JointModel(study, {"y": pj.Marker(marker, "1")}, hazards)
+    return savable(model, dict.fromkeys(model.parameters, 0.01))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"hazard": "C(id)"},
+        {"hazard": "I(id == 3)"},
+        {"hazard": "I(name == 'patient-3')"},
+        {"strata": "name"},
+        {"strata": "number"},
+        {"marker": "log(bili) ~ name"},
+        {"marker": "log(bili) ~ C(number):year"},
+    ],
+    ids=str,
+)
+def test_a_model_that_names_its_subjects_cannot_be_saved_without_them(options, tmp_path):
+    with pytest.raises(pj.SpecificationError, match="tells the subjects apart"):
+        small_model(**options).save(tmp_path / "fit.nc", subjects=False)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_rare_level_or_a_continuous_covariate_is_no_id(tmp_path):
+    small_model(hazard="site + age + C(age > 50)").save(tmp_path / "fit.nc", subjects=False)
+    assert "e_coef[site[T.rare]]" in pj.load(tmp_path / "fit.nc").params

@@ -110,3 +110,12 @@ def test_folds_run_on_a_dask_cluster(competing, validated):
         found = pj.cross_validate(competing, executor=client.get_executor(), **OPTIONS)
     # Workers use other BLAS threads, whose rounding sends the chains another way.
     pd.testing.assert_frame_equal(found, validated, atol=0.005)
+
+
+@pytest.mark.parametrize("last", ["a", "censored"])
+def test_a_horizon_past_all_follow_up_is_refused(last):
+    visits, subjects, _, _ = by_hand(30, 1)
+    subjects.loc[0, ["follow_up", "status"]] = [10.5, last]
+    fit = fixed(pj.JointModel(pj.Study(visits, subjects, **SIMULATED), LINE, WEIBULL), TRUTH)
+    with pytest.raises(pj.DataError, match=r"until 11\. The longest follow-up is 10\.5"):
+        fit.score(landmark=1, horizon=11)

@@ -10,6 +10,7 @@ import pandas as pd
 from .._errors import DataError, few
 from .._typing import Bools, Floats, Ints
 from . import columns as col
+from . import tables
 from .names import Names
 from .outside import Outside
 from .timeline import Timeline
@@ -36,7 +37,7 @@ class Cohort:
 
     @classmethod
     def read(cls, visits: Any, subjects: Any, names: Names) -> Self:
-        visits = col.tidy(visits, "visits")
+        visits = tables.read_visits(visits, [names.id, names.time])
         visit_ids = col.read_ids(visits, names.id, "visits")
         if subjects is None:
             subjects = visit_ids.drop_duplicates().to_frame(names.id).reset_index(drop=True)
@@ -108,18 +109,27 @@ class Cohort:
         return self._find(name, self.visits)
 
     def covariate_sources(self, name: str) -> list[tuple[Timeline, pd.Series]]:
-        """Find a covariate, with the values that it takes from visits that are not read."""
+        """Find a covariate, in just those visits that give it or ought to."""
         history, is_added = self.history
-        if is_added.any() and (key := col.find(name, history.frame.columns)) is not None:
-            history = history.where(~is_added | history.frame[key].notna().to_numpy())
+        frame = history.frame
+        if (key := col.find(name, frame.columns)) is not None:
+            is_expected = ~is_added
+            if tables.SOURCE in frame:
+                is_expected &= tables.holding(frame, key).to_numpy(bool)
+            history = history.where(is_expected | frame[key].notna().to_numpy())
         return self._find(name, history)
 
     def _find(self, name: str, visits: Timeline) -> list[tuple[Timeline, pd.Series]]:
-        tables = (self.subjects, visits)
-        found = [(t, col.find(name, t.frame.columns)) for t in tables]
+        both = (self.subjects, visits)
+        found = [(t, col.find(name, t.frame.columns)) for t in both]
         if all(key is None for _, key in found):
-            raise col.no_such_column(name, [c for t in tables for c in t.frame], "the tables")
+            raise col.no_such_column(name, [c for t in both for c in t.frame], "the tables")
         return [(t, t.frame[key]) for t, key in found if key is not None]
+
+    def check_marker(self, name: str) -> None:
+        """Raise if reading a marker's column from `visits` would lose values, or mix two up."""
+        self.outside.refuse_values(name)
+        tables.refuse_shared_marker(self.visits.frame, name)
 
     def has(self, name: str) -> bool:
         return any(
@@ -225,10 +235,16 @@ class Cohort:
         return covariate.values[timeline.rows_at(subject, time, just_before)]
 
 
+def _kind(label: Any) -> str:
+    if isinstance(label, str):
+        return "text"
+    return "numbers" if pd.api.types.is_number(label) else type(label).__name__
+
+
 def _match(visit_ids: pd.Series, ids: pd.Index) -> Ints:
     """Find each visit's subject."""
-    kinds = ["numbers" if v.dtype.kind in "biuf" else "text" for v in (visit_ids, ids)]
-    if len(visit_ids) and kinds[0] != kinds[1]:
+    kinds = [_kind(v) for v in (*visit_ids[:1], ids[0])]
+    if len(set(kinds)) > 1:
         raise DataError(
             f"Column {ids.name!r} holds {kinds[0]} in the visits table ({few(visit_ids, 3)}) but "
             f"{kinds[1]} in the subjects table ({few(ids, 3)}). Convert one to match the other."

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from pandas.api import types
 
 from .._errors import DataError, few, suggest
@@ -16,13 +17,38 @@ MAX_LEVELS = 200
 DAYS = {"hours": 1 / 24, "days": 1.0, "weeks": 7.0, "months": 365.25 / 12, "years": 365.25}
 
 _NUMBER = re.compile(r"[-+\u2212(]?[$€£]?\d*[\d.,'\u2019\s]*\d([eE][-+]?\d+)?\s*[%$€£)]?")
+_ZONE = r"\d[T ]\d.*(?:Z|[-+]\d[\d:]*)\s*$"  # after the time of day
 _MISSING = {"na", "n/a", "#n/a", "n.a.", "nan", "null", ".", "?", "-", "--", "\u2013", "\u2014"}
 
 
+def is_table(value: Any) -> bool:
+    """Say if this is a table of pandas, polars, Arrow or another library that speaks Arrow."""
+    return hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns")
+
+
+def _from_arrow(table: pa.Table) -> pd.DataFrame:
+    frame = pd.DataFrame.from_arrow(table)
+    if table.schema.pandas_metadata is None:
+        # Elsewhere than in pandas, unordered categories come in whatever order the rows did.
+        for name, column in frame.select_dtypes("category").items():
+            if not column.cat.ordered:
+                frame[name] = column.cat.reorder_categories(column.cat.categories.sort_values())
+    return frame
+
+
 def tidy(table: Any, what: str) -> pd.DataFrame:
-    """Return a copy without its wholly empty rows, with blank cells as missing."""
+    """Return a pandas copy without its wholly empty rows, with blank cells as missing."""
+    if not is_table(table):
+        raise DataError(
+            f"The {what} must be a pandas, polars or Arrow table, not {type(table).__name__}."
+        )
     if not isinstance(table, pd.DataFrame):
-        raise DataError(f"The {what} must be a pandas DataFrame, not {type(table).__name__}.")
+        try:
+            table = _from_arrow(pa.table(table))
+        except pa.ArrowException as error:
+            raise DataError(
+                f"The {what} table has a column that Arrow cannot read ({error}). Cast it to text."
+            ) from error
     if table.columns.has_duplicates:
         names = table.columns[table.columns.duplicated()]
         raise DataError(f"The {what} table has more than one column named {few(names)}.")
@@ -72,10 +98,22 @@ def refuse(bad: Bools, ids: Any, problem: str, advice: str = "") -> None:
         raise DataError(f"{problem} for subjects {few(np.asarray(ids)[bad])}. {advice}".strip())
 
 
+def widen(column: pd.Series) -> pd.Series:
+    """Turn float32 into the decimals that were typed: 0.1, and not 0.100000001."""
+    dtype = column.cat.categories.dtype if column.dtype == "category" else column.dtype
+    if getattr(dtype, "numpy_dtype", dtype) != np.float32:
+        return column
+    # Arrow prints the shortest decimal that rounds to each value, at ten million a second.
+    text = pa.array(column.astype(np.float32).to_numpy()).cast(pa.large_string())
+    return pd.Series(text.cast(pa.float64()).to_numpy(), column.index, name=column.name)
+
+
 def plain(column: pd.Series) -> pd.Series:
     """Drop a categorical, nullable or Arrow wrapper, and turn whole floats back into integers."""
-    if not isinstance(column.dtype, np.dtype):
-        column = column.astype(object).where(column.notna(), np.nan).infer_objects()
+    column = widen(column)
+    if not isinstance(column.dtype, np.dtype | pd.DatetimeTZDtype):
+        column = column.astype(object).where(column.notna(), np.nan)
+    column = column.infer_objects()
     if column.dtype.kind == "f" and ((column % 1 == 0) & (column.abs() <= 2**53)).all():
         return column.astype(np.int64)
     return column
@@ -93,7 +131,7 @@ def read_ids(table: pd.DataFrame, name: str, what: str) -> pd.Series:
         if len({isinstance(v, str) for v in distinct}) > 1:
             numbers = [v for v in distinct if not isinstance(v, str)]
             raise DataError(f"Column {name!r} mixes text ids with numbers such as {few(numbers)}.")
-        refuse_lookalikes(name, distinct)
+        refuse_lookalikes(name, (v for v in distinct if isinstance(v, str)))
     return ids
 
 
@@ -112,6 +150,7 @@ def read_numbers(column: pd.Series, ids: Any) -> Floats:
     """Read numbers, with NaN where one is missing."""
     if column.dtype.kind in "mM":
         raise DataError(f"Column {column.name!r} holds dates or durations. Convert it to numbers.")
+    column = widen(column)
     if column.dtype.kind not in "biuf":
         text = column.astype(object).where(column.notna(), np.nan)
         column = pd.to_numeric(text, errors="coerce")
@@ -135,7 +174,7 @@ def read_times(
     `origin` is by row. Only `signed` times may come before it.
     """
     if origin is not None and column.dtype.kind not in "iufm":
-        column = (_read_dates(column, ids) - _read_dates(origin, ids).array).rename(column.name)
+        column = _elapsed(column, origin, ids)
     if column.dtype.kind == "M" or (column.dtype.kind == "m" and unit is None):
         raise DataError(
             f"Column {column.name!r} holds dates or durations. Give `unit=`, such as 'years', and "
@@ -149,25 +188,45 @@ def read_times(
     return times
 
 
-def _read_dates(column: pd.Series, ids: Any) -> pd.Series:
+def _elapsed(column: pd.Series, origin: pd.Series, ids: Any) -> pd.Series:
+    """Subtract dates. Those with a zone are instants, and those without are clock readings."""
+    (dates, zoned), (starts, zoned_start) = _read_dates(column, ids), _read_dates(origin, ids)
+    elapsed = (dates - starts.array).rename(column.name)
+    refuse(
+        (zoned != zoned_start) & elapsed.notna().to_numpy(),
+        ids,
+        f"Only one of {column.name!r} and {origin.name!r} has a time zone",
+        "Give the other its zone with `.dt.tz_localize(zone)`, or remove it with "
+        "`.dt.tz_localize(None)`.",
+    )
+    return elapsed
+
+
+def _read_dates(column: pd.Series, ids: Any) -> tuple[pd.Series, Bools]:
+    """Read dates as if those without a zone were in UTC, and mark those with one."""
+    column = plain(column)
     if column.dtype.kind in "biuf" and column.notna().any():
         raise DataError(f"Column {column.name!r} holds numbers, but the other times are dates.")
-    dates = pd.to_datetime(column, format="ISO8601", errors="coerce")
+    dates = pd.to_datetime(column, format="ISO8601", errors="coerce", utc=True)
     bad = (dates.isna() & column.notna()).to_numpy()
-    refuse(
-        bad,
-        ids,
-        f"Column {column.name!r} has dates that are not year-month-day, {few(column[bad], 3)},",
-        "Convert it with `pd.to_datetime` and the right `format=`.",
-    )
-    return dates
+    if bad.any():
+        refuse(
+            bad,
+            ids,
+            f"Column {column.name!r} has dates that are not year-month-day, {few(column[bad], 3)},",
+            "Convert it with `pd.to_datetime` and the right `format=`.",
+        )
+    if column.dtype.kind == "M":
+        return dates, np.full(len(column), column.dt.tz is not None)
+    return dates, column.astype(str).str.contains(_ZONE, na=False).to_numpy(bool)
 
 
 def read_levels(column: pd.Series, declared: bool) -> list[Any] | None:
     """Return a factor's levels in order, or None for numbers. `declared` is for `C(column)`."""
     name, is_category = str(column.name), isinstance(column.dtype, pd.CategoricalDtype)
     present = plain(column.dropna().drop_duplicates())
-    if not is_category and (present.dtype.kind in "biufmM" or present.empty):
+    is_numeric = present.dtype.kind in "biufmM" or types.infer_dtype(present) == "decimal"
+    if not is_category and (is_numeric or present.empty):
         return None
     levels = [v if types.is_number(v) else str(v) for v in present.tolist()]
     if not (declared or (is_category and len(levels) <= 20)):
@@ -187,14 +246,13 @@ def read_levels(column: pd.Series, declared: bool) -> list[Any] | None:
         )
     refuse_lookalikes(name, levels)
     if is_category:
-        position = column.cat.categories.get_indexer(pd.Index(present))
-        return [levels[i] for i in np.argsort(position)]
+        return [levels[i] for i in np.argsort(column.dropna().drop_duplicates().cat.codes)]
     return sorted(levels, key=str)
 
 
 def read_factor(column: pd.Series, levels: list[Any]) -> pd.Categorical:
     """Encode with the given levels. A missing value stays missing."""
-    codes, found = pd.factorize(column)
+    codes, found = pd.factorize(widen(column))
     spelt = [v if types.is_number(v) else str(v) for v in found.tolist()]
     position = {level: i for i, level in enumerate(levels)}
     unseen = [v for v in spelt if v not in position]

@@ -12,6 +12,7 @@ from . import columns as col
 from .cohort import Cohort
 from .names import Names
 from .outside import ROUNDING
+from .tables import SOURCE
 
 
 def as_labels(labels: Any) -> tuple[Any, ...]:
@@ -27,8 +28,9 @@ class Study:
 
     Parameters
     ----------
-    visits : DataFrame
-        One row a visit. An empty marker cell is a missed value.
+    visits : DataFrame or list of DataFrame
+        One row a visit. An empty marker cell is a missed value. A list has a table for each
+        marker, or group of markers. Tables may be from pandas, polars or Arrow.
     subjects : DataFrame, optional
         One row a subject. Without it, `visits` holds those columns too.
     id, time : str
@@ -59,8 +61,8 @@ class Study:
 
     def __init__(
         self,
-        visits: pd.DataFrame,
-        subjects: pd.DataFrame | None = None,
+        visits: Any,
+        subjects: Any = None,
         *,
         id: str,
         time: str,
@@ -93,6 +95,8 @@ class Study:
         )
         if time == follow_up:
             raise SpecificationError("`time` and `follow_up` must name different columns.")
+        if isinstance(visits, list | tuple) and subjects is None:
+            raise SpecificationError("A list of visits tables needs a subjects table too.")
         if start is not None and subjects is None:
             raise SpecificationError("`start=` needs a subjects table with (start, stop] rows.")
         self._cohort = cohort = Cohort.read(visits, subjects, names)
@@ -186,7 +190,7 @@ class Study:
         if not self._one_table:
             return self._cohort.subjects.frame.copy(deep=False)
         visits, time = self._cohort.recorded, self._cohort.names.time
-        frame = visits.frame.drop(columns=time)
+        frame = visits.frame.drop(columns=[time, SOURCE], errors="ignore")
         constant = [name for name in frame if not visits.changed(frame[name]).any()]
         return frame[constant].take(visits.bounds[:-1]).reset_index(drop=True)
 

@@ -45,6 +45,12 @@ class Timeline:
         after = np.searchsorted(self._keys, subject + 1j * time, "left" if just_before else "right")
         return np.maximum(after - 1, self.bounds[subject])
 
+    def filled(self) -> pd.DataFrame:
+        """Fill each empty cell from the subject's rows: at that time, else before, else after."""
+        at_once = self.frame.groupby([self.subject, self.time]).transform("first")
+        frame = self.frame.mask(self.frame.isna(), at_once)
+        return frame.groupby(self.subject).ffill().groupby(self.subject).bfill()
+
     def changed(self, values: Any) -> Bools:
         """Mark the rows whose value differs from the subject's row before."""
         codes = pd.factorize(values)[0]

@@ -10,6 +10,7 @@ from .._core.blocks import ragged
 from .._data import columns as col
 from .._data.cohort import Cohort
 from .._data.study import Study
+from .._data.tables import SOURCE
 from .._data.timeline import Timeline
 from .._design import Design
 from .._errors import SpecificationError, check_count
@@ -40,6 +41,8 @@ def plan(
     """Model each new subject on one of the study's. See `JointModel.simulate`."""
     source, names = study._cohort, replace(study._cohort.names, origin=None)
     model, ids = np.arange(len(study)), study.ids
+    if col.is_table(subjects) and not isinstance(subjects, pd.DataFrame):
+        subjects = col.tidy(subjects, "subjects")
     if subjects is not None:
         count = len(subjects) if isinstance(subjects, pd.DataFrame) else subjects
         check_count("subjects", count, 1, MAX_SUBJECTS)
@@ -66,12 +69,20 @@ def plan(
     )
     history, is_added = source.history
     frame = history.frame
-    if is_added.any():
-        # Those rows give covariates alone, and where they lack one the next visit's holds.
-        frame = frame.copy()
-        frame.loc[is_added] = frame.groupby(history.subject).bfill().loc[is_added]
+    is_stacked = SOURCE in frame
+    if is_stacked or is_added.any():
+        frame = history.filled()
     if visits is None:
         owner, time, rows = _usual_visits(history, outcomes.end, model, end, rng)
+        # A visit added to stacked tables stands for a row of each.
+        copies_all = is_stacked & (time != history.time[rows])
+        measured = {}
+        for name, marker in design.markers.items():
+            own, filled = (
+                f[marker.response.columns].notna().all(axis=1).to_numpy() & ~is_added
+                for f in (history.frame, frame)
+            )
+            measured[name] = np.where(copies_all, filled[rows], own[rows])
     else:
         times = read_times(visits)
         check_count("Subjects times visits", len(ids) * len(times), 1, MAX_VISITS)
@@ -79,13 +90,8 @@ def plan(
         rows = history.rows_at(model[owner], time, False)
         # On a new schedule every marker is measured, so trials and offsets are carried into gaps.
         frame, rows = frame.ffill().bfill(), np.minimum(rows, len(frame) - 1)
+        measured = {name: np.ones(len(rows), bool) for name in design.markers}
     frame = frame.reindex(rows).reset_index(drop=True)
-    measured = {
-        name: (frame[marker.response.columns].notna().all(axis=1) & ~is_added[rows])
-        if visits is None
-        else np.ones(len(rows), bool)
-        for name, marker in design.markers.items()
-    }
     outcome = [names.follow_up, names.status, names.entry, names.event_after, source.names.origin]
     # Other columns of the visits would be real values at made-up times.
     used = {col.find(name, frame.columns) for name in design.columns}

@@ -80,8 +80,11 @@ class _Window:
 
     def __init__(self, predictions: Predictions) -> None:
         landmark, horizon, end, cause, self.risk = predictions
-        if not (end >= horizon).any() and not (len(end) and cause[end.argmax()] >= 0):
-            raise DataError(f"No one at risk at {landmark:g} is followed until {horizon:g}.")
+        if not (end >= horizon).any():
+            advice = f" The longest follow-up is {end.max():g}." if len(end) else ""
+            raise DataError(
+                f"No one at risk at {landmark:g} is followed until {horizon:g}.{advice}"
+            )
         self.has_event = (cause >= 0) & (end <= horizon)
         # Those censored at the horizon stand in for the survivors if no one is followed longer.
         self.is_free = end > horizon if (end > horizon).any() else (end == horizon) & (cause < 0)

@@ -1,11 +1,10 @@
 """Saves and loads a fit as one netCDF file of arrays and JSON. docs/saving.md has the format."""
 
-import json
 import os
 import uuid
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -14,34 +13,19 @@ import xarray as xr
 from .._data import columns as col
 from .._data.names import Names
 from .._data.study import Study
-from .._errors import DataError, SpecificationError
+from .._data.tables import SOURCE
+from .._errors import DataError, SpecificationError, few
 from .._model import JointModel
 from .._spec import Discrete, Hazard, Marker, Prior
+from . import encoding
 from .migration import FORMAT, upgrade
+from .privacy import refuse_identifiers
 
 if TYPE_CHECKING:
     from .._fit import Fit
 
 _TABLES = ("study_visits", "study_subjects")
-
-
-def _plain(value: Any) -> Any:
-    """Restate arrays, and mappings whose keys are not text, in a form that JSON keeps."""
-    if isinstance(value, np.ndarray):
-        return {"__array__": value.tolist()}
-    if isinstance(value, dict):
-        if all(isinstance(key, str) for key in value):
-            return {key: _plain(item) for key, item in value.items()}
-        return {"__pairs__": _plain(list(value.items()))}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _restored(value: dict[str, Any]) -> Any:
-    if list(value) == ["__array__"]:
-        return np.array(value["__array__"], float)
-    return dict(value["__pairs__"]) if list(value) == ["__pairs__"] else value
+_LABELS = "pmjoint_labels"
 
 
 def describe(model: JointModel) -> str:
@@ -54,28 +38,31 @@ def describe(model: JointModel) -> str:
         "points": model._discrete and model._discrete.points,
         "learned": model._design.state,
     }
-    return json.dumps(_plain(fields))
+    return encoding.dumps(fields)
 
 
 def used_tables(model: JointModel) -> list[pd.DataFrame]:
     """Return the visits and subjects, with only the columns that the model reads."""
     cohort, tables = model.study._cohort, []
+    if strange := [label for label in cohort.ids if not encoding.is_kept(label)]:
+        raise DataError(
+            f"Column {cohort.names.id!r} holds ids of a type that a file cannot keep, such as "
+            f"{few(strange, 1)}. Convert them to text, or save with subjects=False."
+        )
+    used = (model._design.columns | {SOURCE}) - {cohort.names.origin}
     for frame in (cohort.recorded.frame, cohort.subjects.frame):
-        found = {
-            col.find(name, frame.columns) for name in model._design.columns - {cohort.names.origin}
-        }
+        found = {col.find(name, frame.columns) for name in used}
         tables.append(pd.DataFrame({name: _simple(frame[name]) for name in sorted(found - {None})}))
     return tables
 
 
 def _simple(column: pd.Series) -> pd.Series:
-    """Reduce a column to NumPy numbers, or a categorical of numbers and text."""
+    """Reduce a column to NumPy numbers, or a categorical of labels that JSON keeps."""
     column = col.plain(column)
     if column.dtype.kind in "biuf":
         return column
-    return column.map(
-        lambda v: v if isinstance(v, int | float) else str(v), na_action="ignore"
-    ).astype("category")
+    labels = column.map(lambda v: v if encoding.is_kept(v) else str(v), na_action="ignore")
+    return labels.astype("category")
 
 
 def _write_table(frame: pd.DataFrame) -> xr.Dataset:
@@ -87,7 +74,7 @@ def _write_table(frame: pd.DataFrame) -> xr.Dataset:
         variables[f"column_{j}"] = (
             "row",
             values.to_numpy(),
-            {"json": json.dumps([name, _plain(levels)])},
+            {"json": encoding.dumps([name, levels])},
         )
     return xr.Dataset(variables)
 
@@ -95,16 +82,39 @@ def _write_table(frame: pd.DataFrame) -> xr.Dataset:
 def _read_table(dataset: xr.DataTree) -> pd.DataFrame:
     columns = {}
     for variable in dataset.data_vars.values():
-        name, levels = json.loads(variable.attrs["json"])
+        name, levels = encoding.loads(variable.attrs["json"])
         values = variable.to_numpy()
-        columns[name] = values if levels is None else pd.Categorical.from_codes(values, levels)
+        if levels is not None:
+            columns[name] = pd.Categorical.from_codes(values, levels)
+        else:
+            # Format 1 holds float32 as it came, and its fits took those values by their bits.
+            columns[name] = values.astype(float) if values.dtype == np.float32 else values
     return pd.DataFrame(columns)
+
+
+def _write_labels(group: xr.Dataset) -> xr.Dataset:
+    """Turn coordinates that netCDF cannot hold into text, with their true labels as JSON."""
+    for name, index in group.indexes.items():
+        if index.dtype == object and index.inferred_type != "string":
+            attributes = {_LABELS: encoding.dumps(index.tolist())}
+            group = group.assign_coords({name: (name, list(map(str, index)), attributes)})
+    return group
+
+
+def _read_labels(group: xr.Dataset) -> xr.Dataset:
+    for name, coordinate in group.coords.items():
+        if _LABELS in coordinate.attrs:
+            labels = encoding.loads(coordinate.attrs[_LABELS])
+            group = group.assign_coords({name: np.array(labels, object)})
+    return group
 
 
 def save(fit: "Fit", path: str | os.PathLike[str], subjects: bool) -> None:
     groups = {name: node.to_dataset() for name, node in fit.idata.children.items()}
     attributes = fit.idata.attrs | {"pmjoint_format": FORMAT, "pmjoint_model": describe(fit.model)}
     if not subjects:
+        if fit.model._study is not None:
+            refuse_identifiers(fit.model)
         # Only what is known to be about the population stays, whatever a user has added.
         population = groups["posterior"][list(fit.model._design.layout.variables)]
         groups = {
@@ -114,7 +124,8 @@ def save(fit: "Fit", path: str | os.PathLike[str], subjects: bool) -> None:
     elif fit.model._study is not None:
         groups |= dict(zip(_TABLES, map(_write_table, used_tables(fit.model)), strict=True))
         attributes["pmjoint_one_table"] = int(fit.model.study._one_table)
-    tree, target = xr.DataTree.from_dict(groups), Path(path).resolve()
+    tree = xr.DataTree.from_dict({name: _write_labels(group) for name, group in groups.items()})
+    target = Path(path).expanduser().resolve()
     tree.attrs = attributes
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -132,7 +143,7 @@ def load(path: str | os.PathLike[str]) -> "Fit":
     """Load a fit that `Fit.save` wrote. Nothing in the file is run as code."""
     from .._fit import Fit
 
-    with Path(path).open("rb") as file:
+    with Path(path).expanduser().open("rb") as file:
         try:
             with xr.open_datatree(file, engine="h5netcdf") as opened:
                 tree = opened.load()
@@ -146,17 +157,18 @@ def load(path: str | os.PathLike[str]) -> "Fit":
             f"{os.fspath(path)!r} has format {version}. Upgrade pmjoint, which reads {FORMAT}."
         )
     try:
-        fit = Fit(_read_model(tree, int(version)), tree.drop_nodes(_TABLES, errors="ignore"))
+        model = _read_model(tree, int(version))
+        fit = Fit(model, tree.drop_nodes(_TABLES, errors="ignore").map_over_datasets(_read_labels))
         repr(fit)  # reads all that a fit must have
     except (DataError, SpecificationError):
         raise
-    except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError, ArithmeticError) as error:
         raise DataError(f"{os.fspath(path)!r} is damaged: {error!r}") from error
     return fit
 
 
 def _read_model(tree: xr.DataTree, version: int) -> JointModel:
-    fields = json.loads(tree.attrs.pop("pmjoint_model"), object_hook=_restored)
+    fields = encoding.loads(tree.attrs.pop("pmjoint_model"))
     upgrade(version, fields, tree)
     labels = {key: tuple(fields["names"][key]) for key in ("censored", "unknown")}
     names = Names(**fields["names"] | labels)

@@ -21,10 +21,24 @@ class Table(pd.DataFrame):
         table._picture, table._extras = picture, extras
         return table
 
-    def plot(self) -> Any:
+    @property
+    def plot(self) -> "_Plotter":
+        """Draw the result. With any argument, or as in `plot.line()`, this is pandas' plotting."""
+        return _Plotter(self)
+
+
+class _Plotter(pd.plotting.PlotAccessor):
+    def __init__(self, table: Table) -> None:
+        super().__init__(pd.DataFrame(table))
+        self._table = table
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        if args or options:
+            return super().__call__(*args, **options)
         from . import plots  # matplotlib is slow to import
 
-        return getattr(plots, self._picture)(pd.DataFrame(self), **self._extras)
+        table = self._table
+        return getattr(plots, table._picture)(pd.DataFrame(table), **table._extras)
 
 
 def tails(ci_prob: float) -> list[float]:

@@ -76,7 +76,7 @@ class Measurement:
         visits, frame = cohort.visits, {}
         ids, known = cohort.ids[visits.subject], cohort.known(visits)
         for name in self.response.columns:
-            cohort.outside.refuse_values(name)
+            cohort.check_marker(name)
             column = col.require(visits.frame, name, "visits").where(known)
             levels = self.categories or self.response.state["levels"].get(name)
             frame[name] = (
