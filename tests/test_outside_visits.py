@@ -131,3 +131,16 @@ def test_simulations_and_checks_compare_like_with_like(early, late):
     means = curves[curves["statistic"] == "mean"]
     assert means["observed"].max() <= 0.9  # the late values are 1.7 and 2
     assert (means["time"].min() < 0) == (early == "keep")
+
+
+def test_a_covariates_change_needs_a_time():
+    visits = pd.DataFrame({"id": 2, "t": [0, 1, None], "y": [0.1, 0.2, None], "dose": [0, 0, 1]})
+    with pytest.raises(pj.DataError, match=r"'t' is missing for subjects 2.*'dose'"):
+        model(visits, SUBJECTS[1:2])
+
+
+def test_a_hazard_is_never_evaluated_outside_follow_up():
+    built = model(early="keep", late="keep")
+    timed = pj.JointModel(built.study, built.markers, {"e": pj.Hazard("dose + log(t)", "constant")})
+    found = timed.log_likelihood(PARAMS | {"e_coef[log(t)]": 0.0})
+    assert found.to_numpy() == pytest.approx(by_hand("keep", "keep"))

@@ -198,3 +198,18 @@ def test_a_result_table_also_has_the_plots_of_pandas():
     assert len(risks.plot().axes) == 2
     for ax in (risks.plot(x="time", y="mean"), risks.plot.line("time", "mean")):
         assert ax.lines[0].get_ydata().tolist() == risks["mean"].tolist()
+
+
+def test_a_spreadsheets_serial_dates_are_refused():
+    with pytest.raises(pj.DataError, match=r"'start' holds numbers, such as 44282"):
+        dated(44282, [44282, 44283], 44290)
+
+
+def test_a_study_of_dates_predicts_from_numbers_with_no_origin():
+    visits, subjects = tables(0)
+    start = pd.Timestamp("2000-01-01")
+    ends = subjects.assign(start=start, end=start + pd.to_timedelta(subjects["end"], "D"))
+    fit = fixed(model(visits, ends, origin="start", unit="days"), PARAMS)
+    profile = subjects[:1].assign(dose=1)
+    found, expected = (f.population_risk(profile, times=1)["mean"] for f in (fit, FIT))
+    assert found.tolist() == pytest.approx(expected.tolist())

@@ -51,15 +51,17 @@ class Cohort:
         owner, visitor = ids.get_indexer(pd.Index(subject_ids)), _match(visit_ids, ids)
         visits[visit_ids.name], subjects[subject_ids.name] = visit_ids, subject_ids
 
-        origin = None
-        if names.origin is not None:
+        def origins(column: pd.Series) -> pd.Series | None:
             table, rows = (visits, visitor) if one_table else (subjects, owner)
+            if names.origin is None or (col.is_elapsed(column) and names.origin not in table):
+                return None
             dates = col.require(table, names.origin, "visits" if one_table else "subjects")
-            origin = _one_each(dates, rows, ids)
+            return _one_each(dates, rows, ids)
 
         def times(table: pd.DataFrame, name: str, what: str, subject: Ints) -> Floats:
-            dates = None if origin is None else origin.take(subject)
             column = col.require(table, name, what)
+            origin = origins(column)
+            dates = None if origin is None else origin.take(subject)
             table[column.name] = values = col.read_times(
                 column, ids[subject], dates, names.unit, signed=table is visits
             )
@@ -145,7 +147,7 @@ class Cohort:
             ids = self.ids[timeline.subject]
             if is_time:
                 origin = None
-                if names.origin is not None:
+                if names.origin is not None and not col.is_elapsed(column):
                     table, dates = self._find(names.origin, self.recorded)[0]
                     origin = dates.take(table.bounds[timeline.subject])
                 times = col.read_times(column, ids, origin, names.unit)
@@ -174,6 +176,7 @@ class Cohort:
         return self._covariates[key]
 
     def _read_covariate(self, name: str, levels: list[Any] | None) -> Covariate:
+        self.outside.refuse_untimed_changes(name)
         read = []
         for timeline, column in self.covariate_sources(name):
             known = self.known(timeline)

@@ -103,7 +103,7 @@ def widen(column: pd.Series) -> pd.Series:
     dtype = column.cat.categories.dtype if column.dtype == "category" else column.dtype
     if getattr(dtype, "numpy_dtype", dtype) != np.float32:
         return column
-    # Arrow prints the shortest decimal that rounds to each value, at ten million a second.
+    # Arrow prints the shortest decimal that rounds to each value, at millions a second.
     text = pa.array(column.astype(np.float32).to_numpy()).cast(pa.large_string())
     return pd.Series(text.cast(pa.float64()).to_numpy(), column.index, name=column.name)
 
@@ -166,6 +166,11 @@ def read_numbers(column: pd.Series, ids: Any) -> Floats:
     return values
 
 
+def is_elapsed(column: pd.Series) -> bool:
+    """Say if times are numbers or durations, which need no origin."""
+    return column.dtype.kind in "iufm"
+
+
 def read_times(
     column: pd.Series, ids: Any, origin: pd.Series | None, unit: str | None, signed: bool = False
 ) -> Floats:
@@ -173,7 +178,13 @@ def read_times(
 
     `origin` is by row. Only `signed` times may come before it.
     """
-    if origin is not None and column.dtype.kind not in "iufm":
+    if origin is not None and origin.dtype.kind in "biuf" and origin.notna().any():
+        raise DataError(
+            f"Column {origin.name!r} holds numbers, such as {few(origin.dropna()[:1])}, but "
+            "`origin=` takes dates. Convert all the times with `pd.to_datetime` (a spreadsheet's "
+            "need unit='D', origin='1899-12-30'), or subtract it yourself and leave `origin=` out."
+        )
+    if origin is not None and not is_elapsed(column):
         column = _elapsed(column, origin, ids)
     if column.dtype.kind == "M" or (column.dtype.kind == "m" and unit is None):
         raise DataError(

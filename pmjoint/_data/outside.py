@@ -85,6 +85,19 @@ class Outside:
             units + choice.format(name, "late_visits"),
         )
 
+    def refuse_untimed_changes(self, name: str) -> None:
+        """Raise if a covariate that changes has a value at no stated time."""
+        frame, subject = self.recorded.frame, self.recorded.subject
+        if not self._untimed.any() or (key := col.find(name, frame.columns)) is None:
+            return
+        changes = frame[key].groupby(subject).transform("nunique") > 1
+        col.refuse(
+            self._untimed & (changes & frame[key].notna()).to_numpy(),
+            self.ids[subject],
+            f"Column {self.names.time!r} is missing",
+            f"Those rows hold values of {name!r}, which changes over time.",
+        )
+
     def refuse_measurements(self) -> None:
         """Raise before the markers are known, for any column that was evidently measured."""
         if not self._undecided.any():

@@ -87,6 +87,8 @@ def learn_cause(
     if cohort.names.time in formulas["terms"].columns:
         points += [(subject, time * share) for share in (0.01, 1 / 3, 2 / 3)]
     subject, time = (np.concatenate(part) for part in zip(*points, strict=True))
+    at_risk = (time > 0) & (time <= outcomes.end[subject])  # visits may lie outside follow-up
+    subject, time = subject[at_risk], time[at_risk]
     formulas = {k: f.encode(f.frame(cohort, subject, time, True)) for k, f in formulas.items()}
     coefficients = _coefficients(formulas["terms"], markers)
 
