@@ -1,74 +1,19 @@
 """Subjects with their visits and covariates, but no outcomes: what a prediction starts from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from .._errors import DataError, SpecificationError, choose, few
+from .._errors import DataError, few
 from .._typing import Bools, Floats, Ints
 from . import columns as col
-
-
-@dataclass(frozen=True)
-class Names:
-    """What a study's columns and status labels are called."""
-
-    id: str
-    time: str
-    follow_up: str
-    status: str
-    censored: tuple[Any, ...]
-    unknown: tuple[Any, ...] = ()
-    entry: str | None = None
-    event_after: str | None = None
-    start: str | None = None
-    origin: str | None = None
-    unit: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.unit is not None:
-            choose(col.DAYS, self.unit, "unit")
-        elif self.origin is not None:
-            raise SpecificationError("`origin=` needs `unit=` too, such as 'years'.")
-        if both := set(self.censored) & set(self.unknown):
-            raise SpecificationError(f"{few(both)} cannot mean both censored and unknown.")
-
-
-@dataclass(frozen=True, eq=False)
-class Timeline:
-    """A table sorted by subject and time. Each row holds from its time until the next."""
-
-    frame: pd.DataFrame
-    subject: Ints
-    time: Floats
-    size: int  # subjects, with or without rows
-
-    @classmethod
-    def sort(cls, frame: pd.DataFrame, subject: Ints, time: Floats, size: int) -> Self:
-        order = np.argsort(subject + 1j * time, kind="stable")
-        return cls(frame.take(order).reset_index(drop=True), subject[order], time[order], size)
-
-    @cached_property
-    def bounds(self) -> Ints:
-        """Subject i has the rows from bounds[i] to bounds[i + 1]."""
-        return np.searchsorted(self.subject, np.arange(self.size + 1))
-
-    @cached_property
-    def _keys(self) -> Any:
-        return self.subject + 1j * self.time  # complex numbers sort by real part, then imaginary
-
-    def rows_at(self, subject: Ints, time: Floats, just_before: bool) -> Ints:
-        """Find the row in force at each time. A subject's first row also covers earlier times."""
-        after = np.searchsorted(self._keys, subject + 1j * time, "left" if just_before else "right")
-        return np.maximum(after - 1, self.bounds[subject])
-
-    def changed(self, values: Any) -> Bools:
-        """Mark the rows whose value differs from the subject's row before."""
-        codes = pd.factorize(values)[0]
-        return (np.diff(codes, prepend=-2) != 0) & (np.diff(self.subject, prepend=-1) == 0)
+from . import tables
+from .names import Names
+from .outside import Outside
+from .timeline import Timeline
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,13 +30,14 @@ class Cohort:
     names: Names
     ids: pd.Index
     subjects: Timeline
-    visits: Timeline
+    recorded: Timeline  # every row of the visits table, read or not
     landmark: Floats | None = None
+    end: Floats | None = None  # of follow-up, where visits after it are treated apart
     _covariates: dict[Any, Covariate] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def read(cls, visits: Any, subjects: Any, names: Names) -> Self:
-        visits = col.tidy(visits, "visits")
+        visits = tables.read_visits(visits, [names.id, names.time])
         visit_ids = col.read_ids(visits, names.id, "visits")
         if subjects is None:
             subjects = visit_ids.drop_duplicates().to_frame(names.id).reset_index(drop=True)
@@ -105,22 +51,23 @@ class Cohort:
         owner, visitor = ids.get_indexer(pd.Index(subject_ids)), _match(visit_ids, ids)
         visits[visit_ids.name], subjects[subject_ids.name] = visit_ids, subject_ids
 
-        origin = None
-        if names.origin is not None:
+        def origins(column: pd.Series) -> pd.Series | None:
             table, rows = (visits, visitor) if one_table else (subjects, owner)
+            if names.origin is None or (col.is_elapsed(column) and names.origin not in table):
+                return None
             dates = col.require(table, names.origin, "visits" if one_table else "subjects")
-            origin = _one_each(dates, rows, ids)
+            return _one_each(dates, rows, ids)
 
         def times(table: pd.DataFrame, name: str, what: str, subject: Ints) -> Floats:
-            dates = None if origin is None else origin.take(subject)
             column = col.require(table, name, what)
-            table[column.name] = values = col.read_times(column, ids[subject], dates, names.unit)
+            origin = origins(column)
+            dates = None if origin is None else origin.take(subject)
+            table[column.name] = values = col.read_times(
+                column, ids[subject], dates, names.unit, signed=table is visits
+            )
             return values
 
         time = times(visits, names.time, "visits", visitor)
-        # A merge leaves a subject without visits as one row with no time.
-        alone = one_table & (np.bincount(visitor, minlength=len(ids))[visitor] == 1)
-        col.refuse(np.isnan(time) & ~alone, visit_ids, f"Column {names.time!r} is missing")
         start = np.zeros(len(subjects))
         if names.start is not None and col.find(names.start, subjects.columns) is not None:
             start = times(subjects, names.start, "subjects", owner)
@@ -131,27 +78,64 @@ class Cohort:
             f"Column {names.id!r} of the subjects table lists an id twice,",
             "It takes one row a subject, or (start, stop] rows with `start=`.",
         )
-        return cls(
+        cohort = cls(
             names,
             ids,
             Timeline.sort(subjects, owner, start, len(ids)),
             Timeline.sort(visits, visitor, np.nan_to_num(time), len(ids)),
         )
+        if names.late_visits == "drop" and cohort.has(names.follow_up):
+            end = cohort.per_subject(names.follow_up, last=True, optional=True)
+            cohort = replace(cohort, end=end.to_numpy())
+        return cohort
+
+    @cached_property
+    def outside(self) -> Outside:
+        return Outside(self.names, self.ids, self.recorded, self.end)
+
+    @cached_property
+    def visits(self) -> Timeline:
+        """The visits whose marker values are read."""
+        return self.recorded.where(self.outside.is_read)
+
+    @cached_property
+    def history(self) -> tuple[Timeline, Bools]:
+        """The visits that give covariates, and a mark on those that give nothing else."""
+        return self.outside.with_covariates(self.visits)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def sources(self, name: str) -> list[tuple[Timeline, pd.Series]]:
         """Find a column in the subjects, the visits or both, in that order."""
-        tables = (self.subjects, self.visits)
-        found = [(t, col.find(name, t.frame.columns)) for t in tables]
+        return self._find(name, self.visits)
+
+    def covariate_sources(self, name: str) -> list[tuple[Timeline, pd.Series]]:
+        """Find a covariate, in just those visits that give it or ought to."""
+        history, is_added = self.history
+        frame = history.frame
+        if (key := col.find(name, frame.columns)) is not None:
+            is_expected = ~is_added
+            if tables.SOURCE in frame:
+                is_expected &= tables.holding(frame, key).to_numpy(bool)
+            history = history.where(is_expected | frame[key].notna().to_numpy())
+        return self._find(name, history)
+
+    def _find(self, name: str, visits: Timeline) -> list[tuple[Timeline, pd.Series]]:
+        both = (self.subjects, visits)
+        found = [(t, col.find(name, t.frame.columns)) for t in both]
         if all(key is None for _, key in found):
-            raise col.no_such_column(name, [c for t in tables for c in t.frame], "the tables")
+            raise col.no_such_column(name, [c for t in both for c in t.frame], "the tables")
         return [(t, t.frame[key]) for t, key in found if key is not None]
+
+    def check_marker(self, name: str) -> None:
+        """Raise if reading a marker's column from `visits` would lose values, or mix two up."""
+        self.outside.refuse_values(name)
+        tables.refuse_shared_marker(self.visits.frame, name)
 
     def has(self, name: str) -> bool:
         return any(
-            col.find(name, t.frame.columns) is not None for t in (self.subjects, self.visits)
+            col.find(name, t.frame.columns) is not None for t in (self.subjects, self.recorded)
         )
 
     def per_subject(
@@ -159,12 +143,12 @@ class Cohort:
     ) -> pd.Series:
         """Read one value a subject. `last` takes it from the last (start, stop] row."""
         names, read = self.names, []
-        for timeline, column in self.sources(name):
+        for timeline, column in self._find(name, self.recorded):
             ids = self.ids[timeline.subject]
             if is_time:
                 origin = None
-                if names.origin is not None:
-                    table, dates = self.sources(names.origin)[0]
+                if names.origin is not None and not col.is_elapsed(column):
+                    table, dates = self._find(names.origin, self.recorded)[0]
                     origin = dates.take(table.bounds[timeline.subject])
                 times = col.read_times(column, ids, origin, names.unit)
                 timeline.frame[column.name] = times
@@ -192,8 +176,9 @@ class Cohort:
         return self._covariates[key]
 
     def _read_covariate(self, name: str, levels: list[Any] | None) -> Covariate:
+        self.outside.refuse_untimed_changes(name)
         read = []
-        for timeline, column in self.sources(name):
+        for timeline, column in self.covariate_sources(name):
             known = self.known(timeline)
             column = column.where(known | (np.diff(timeline.subject, prepend=-1) != 0))
             ids = self.ids[timeline.subject]
@@ -205,7 +190,7 @@ class Cohort:
             )
         if len(read) == 2:
             given, repeated = read[0].values, read[1].values
-            visits = self.visits
+            visits = read[1].timeline
             # A visit on the border of two (start, stop] rows may repeat either.
             sides = [self.subjects.rows_at(visits.subject, visits.time, s) for s in (True, False)]
             differs = np.all([given[rows] != repeated for rows in sides], axis=0)
@@ -253,10 +238,16 @@ class Cohort:
         return covariate.values[timeline.rows_at(subject, time, just_before)]
 
 
+def _kind(label: Any) -> str:
+    if isinstance(label, str):
+        return "text"
+    return "numbers" if pd.api.types.is_number(label) else type(label).__name__
+
+
 def _match(visit_ids: pd.Series, ids: pd.Index) -> Ints:
     """Find each visit's subject."""
-    kinds = ["numbers" if v.dtype.kind in "biuf" else "text" for v in (visit_ids, ids)]
-    if len(visit_ids) and kinds[0] != kinds[1]:
+    kinds = [_kind(v) for v in (*visit_ids[:1], ids[0])]
+    if len(set(kinds)) > 1:
         raise DataError(
             f"Column {ids.name!r} holds {kinds[0]} in the visits table ({few(visit_ids, 3)}) but "
             f"{kinds[1]} in the subjects table ({few(ids, 3)}). Convert one to match the other."

@@ -10,6 +10,8 @@ from .._core.blocks import ragged
 from .._data import columns as col
 from .._data.cohort import Cohort
 from .._data.study import Study
+from .._data.tables import SOURCE
+from .._data.timeline import Timeline
 from .._design import Design
 from .._errors import SpecificationError, check_count
 from .._terms.cause import Outcomes
@@ -39,6 +41,8 @@ def plan(
     """Model each new subject on one of the study's. See `JointModel.simulate`."""
     source, names = study._cohort, replace(study._cohort.names, origin=None)
     model, ids = np.arange(len(study)), study.ids
+    if col.is_table(subjects) and not isinstance(subjects, pd.DataFrame):
+        subjects = col.tidy(subjects, "subjects")
     if subjects is not None:
         count = len(subjects) if isinstance(subjects, pd.DataFrame) else subjects
         check_count("subjects", count, 1, MAX_SUBJECTS)
@@ -63,21 +67,31 @@ def plan(
     col.refuse(
         ~(end > entry) | np.isinf(end), ids, "The censoring time is not finite and after entry"
     )
-    frame = source.visits.frame
+    history, is_added = source.history
+    frame = history.frame
+    is_stacked = SOURCE in frame
+    if is_stacked or is_added.any():
+        frame = history.filled()
     if visits is None:
-        owner, time, rows = _usual_visits(source, outcomes.end, model, end, rng)
+        owner, time, rows = _usual_visits(history, outcomes.end, model, end, rng)
+        # A visit added to stacked tables stands for a row of each.
+        copies_all = is_stacked & (time != history.time[rows])
+        measured = {}
+        for name, marker in design.markers.items():
+            own, filled = (
+                f[marker.response.columns].notna().all(axis=1).to_numpy() & ~is_added
+                for f in (history.frame, frame)
+            )
+            measured[name] = np.where(copies_all, filled[rows], own[rows])
     else:
         times = read_times(visits)
         check_count("Subjects times visits", len(ids) * len(times), 1, MAX_VISITS)
         owner, time = np.repeat(np.arange(len(ids)), len(times)), np.tile(times, len(ids))
-        rows = source.visits.rows_at(model[owner], time, False)
+        rows = history.rows_at(model[owner], time, False)
         # On a new schedule every marker is measured, so trials and offsets are carried into gaps.
         frame, rows = frame.ffill().bfill(), np.minimum(rows, len(frame) - 1)
+        measured = {name: np.ones(len(rows), bool) for name in design.markers}
     frame = frame.reindex(rows).reset_index(drop=True)
-    measured = {
-        name: frame[marker.response.columns].notna().all(axis=1) | (visits is not None)
-        for name, marker in design.markers.items()
-    }
     outcome = [names.follow_up, names.status, names.entry, names.event_after, source.names.origin]
     # Other columns of the visits would be real values at made-up times.
     used = {col.find(name, frame.columns) for name in design.columns}
@@ -119,13 +133,13 @@ def _censoring(outcomes: Outcomes, model: Ints, given: Any, rng: np.random.Gener
 
 
 def _usual_visits(
-    source: Cohort, ended: Floats, model: Ints, until: Floats, rng: np.random.Generator
+    visits: Timeline, ended: Floats, model: Ints, until: Floats, rng: np.random.Generator
 ) -> tuple[Ints, Floats, Ints]:
     """Keep each model's visits, and go on past its follow-up with gaps drawn from the study's.
 
     Return each visit's subject and time, and the row that it copies.
     """
-    visits, last = source.visits, source.visits.bounds[model + 1] - 1
+    last = visits.bounds[model + 1] - 1
     owner, rows = _copies(visits.bounds, model)
     gaps = np.diff(visits.time)[np.diff(visits.subject) == 0]
     gaps, parts = gaps[gaps > 0], [(owner, visits.time[rows], rows)]
