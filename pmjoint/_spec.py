@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,18 @@ from ._terms.baselines import BASELINES
 from ._terms.families import FAMILIES
 
 MAX_KNOTS = 50
+
+
+def _number_or_column(option: str, value: Any) -> float | str:
+    """Restate a marker's option as Python's own float or text."""
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    if isinstance(value, bool) or not isinstance(value, Real) or value != value:
+        raise SpecificationError(f"`{option}=` takes a number or a column's name, not {value!r}.")
+    # A float32 prints as the number that was meant, such as 0.1.
+    return float(str(value)) if isinstance(value, np.floating) else float(value)
 
 
 @dataclass(frozen=True)
@@ -59,6 +72,15 @@ class Marker:
                 raise SpecificationError(
                     f"A {self.family} marker takes no `{option}=`. That is for {few(takers)}."
                 )
+        for option in ("trials", "offset", "lower_limit", "upper_limit"):
+            if (value := getattr(self, option)) is not None:
+                object.__setattr__(self, option, _number_or_column(option, value))
+        if isinstance(self.trials, float):
+            if not (self.trials >= 1 and self.trials.is_integer()):
+                raise SpecificationError(
+                    f"`trials=` must be a whole number, 1 or more, not {self.trials:g}."
+                )
+            object.__setattr__(self, "trials", int(self.trials))
         if "trials" in family.options and self.trials is None:
             raise SpecificationError(f"A {self.family} marker needs `trials=`.")
         if self.has_limits and self.correlation:
@@ -110,6 +132,8 @@ class Hazard:
             object.__setattr__(self, "knots", tuple(np.asarray(self.knots, float).tolist()))
         count = len(self.knots) if isinstance(self.knots, tuple) else self.knots
         check_count("The number of knots", count, 0, MAX_KNOTS)
+        if isinstance(self.knots, np.integer):
+            object.__setattr__(self, "knots", int(self.knots))
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -149,3 +173,4 @@ class Discrete:
 
     def __post_init__(self) -> None:
         check_count("The number of points", self.points, 2, 20)
+        object.__setattr__(self, "points", int(self.points))

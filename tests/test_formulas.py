@@ -21,6 +21,20 @@ def model(hazard="value(bili)", markers=BILI, **options):
     [
         ("log(bili) ~ year + (year | id)", r"Marker\('log\(bili\) ~ year', random='year'\)"),
         ("log(bili) ~ (1 | id) + year", "random='1'"),
+        ("bili ~ year + (ns(year, 2) | id)", r"'bili ~ year', random='ns\(year, 2\)'"),
+        ("bili ~ year + (year || id)", "uncorrelated.*not available.*different model.*'year'"),
+        ("bili ~ year + (1 | id) + (0 + year | id)", "not available.*random='1 \\+ year'"),
+        (pj.Marker("bili ~ year", "year || id"), "not available.*correlated.*random='year'"),
+        (pj.Marker("bili ~ year", "year | id"), "write random='year'"),
+        (pj.Marker("bili ~ year", "~ 1 | id"), "write random='1'"),
+        ("bili ~ age + age**2", r"write I\(age \*\* 2\)"),
+        ("bili ~ log(age)^3", r"write I\(log\(age\) \*\* 3\)"),
+        (pj.Marker("bili ~ year", "year * year"), r"write I\(year \*\* 2\)"),
+        ("bili - albumin ~ year", r"inside I\(...\)"),
+        ("bili ~ year - age", r"write I\(... - age\)"),
+        ("bili ~ I(age > 50 & year < 2)", "each comparison in brackets"),
+        ("bili ~ I((age > 50) & stage)", "columns of 0 and 1, but stage is 4"),
+        ("bili ~ C(id) * C(age)", "number of levels"),
         ("log(bili) ~ yaer", "Did you mean 'year'"),
         ("log(billi) ~ year", "Did you mean 'bili'"),
         ("np.log(bili) ~ year", r"write log\(...\)"),
@@ -48,6 +62,10 @@ def test_a_marker_formula_is_corrected(formula, message):
         ("valeu(bili)", "Did you mean 'value'"),
         ("log(value(bili))", "enters a hazard as it is"),
         ("value(bili):slope(bili)", "another association"),
+        ("value(bili) + value(bili)**2", r"I\(value\(bili\) \*\* 2\).*not available"),
+        ("value(bili):sex:value(bili)", r"I\(value\(bili\) \*\* 2\).*not available"),
+        ("C(year)", "'year' cannot be a factor"),
+        ("age + (1 | sex)", "vary by subject"),
         ("value(bili, lag=-1)", "lag="),
         ("shared(bili, lag=1)", "not for shared"),
         ("age + bili", "is the response of marker 'bili'.*value\\(bili\\)"),
@@ -73,7 +91,6 @@ def test_a_hazard_formula_is_corrected(formula, message):
         "Q('age')",
         'C(drug, reference=\'") or open("{path}", "w") or ("\')',
         "C(drug, _state=age)",
-        'center(`") or open("{path}", "w") or ("`)',
         "I(age + 9 ** 9 ** 9 ** 9)",
         "I(age + I('a') * 99999999999)",
         "I(age - age.mean())",
@@ -85,6 +102,21 @@ def test_a_formula_cannot_run_code(attack, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    "attack",
+    [
+        "center(open('{path}', 'w')) ~ year",
+        "{{open('{path}', 'w').write(bili)}} ~ year",
+        "bili ~ scale(open('{path}', 'w')) ~ year",
+        'bili ~ center(`") or open("{path}", "w") or ("`)',
+    ],
+)
+def test_a_response_or_a_name_cannot_run_code(attack, tmp_path):
+    with pytest.raises((pj.SpecificationError, pj.DataError)):
+        model(markers={"bili": attack.format(path=tmp_path / "ran")})
+    assert not list(tmp_path.iterdir())
+
+
 def test_rows_are_named_as_documented():
     assert model("age + drug + shared(bili) + value(bili):sex").parameters[3:9] == [
         "dead_coef[age]",
@@ -93,6 +125,11 @@ def test_rows_are_named_as_documented():
         "dead_coef[shared(bili)[year]]",
         "dead_coef[value(bili):sex[f]]",
         "dead_coef[value(bili):sex[m]]",
+    ]
+    assert model("`age` + age + log(`age`) + value(`bili`)").parameters[3:6] == [
+        "dead_coef[age]",
+        "dead_coef[log(`age`)]",
+        "dead_coef[value(`bili`)]",
     ]
 
 
@@ -134,6 +171,9 @@ def test_slope_and_area_of_a_spline_match_its_values():
     [
         (lambda: pj.Marker("y ~ t", family="gausian"), "Unknown family"),
         (lambda: pj.Marker("y ~ t", family="binomial"), "trials="),
+        (lambda: pj.Marker("y ~ t", family="binomial", trials=2.5), "whole number"),
+        (lambda: pj.Marker("y ~ t", lower_limit=np.nan), "a number or a column"),
+        (lambda: pj.Marker("y ~ t", lower_limit=np.ones(3)), "a number or a column"),
         (lambda: pj.Marker("y ~ t", offset="n"), "poisson"),
         (lambda: pj.Marker("y ~ t", correlation="ar1", lower_limit=0), "not both"),
         (lambda: pj.Hazard("x", "wiebull"), "Did you mean 'weibull'"),

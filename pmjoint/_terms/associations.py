@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from .._data import columns as col
 from .._errors import SpecificationError, suggest
 from .._typing import Floats, Ints
 
@@ -26,8 +27,8 @@ def _value(marker: Trajectory, subject: Ints, time: Floats) -> Floats:
 
 
 def _slope(marker: Trajectory, subject: Ints, time: Floats) -> Floats:
-    # formulaic's own derivatives are wrong for splines. Covariates are held, so a step in one is
-    # not an infinite slope.
+    # formulaic's own derivatives are wrong for splines. Covariates and comparisons are held, so a
+    # step in one is not an infinite slope.
     after = time + np.where(
         time > 0, np.minimum(1e-3 * time, 1e-6 * marker.horizon), 1e-8 * marker.horizon
     )
@@ -79,6 +80,7 @@ def read_link(text: str, call: ast.Call, markers: Collection[str]) -> Link:
                 f"Cannot use {text!r}: an association takes a marker's name, its key in `markers`. "
                 + suggest(" ".join(map(ast.unparse, call.args)), markers)
             )
+    marker = col.find(marker, markers) or marker
     if marker not in markers:
         raise SpecificationError(f"{text!r} names no marker. {suggest(marker, markers)}")
     match keywords:

@@ -15,9 +15,9 @@ from .._typing import Bools, Floats, Ints
 from .associations import ASSOCIATIONS, Link, read_link
 from .baselines import BASELINES, Baseline
 from .formula import Formula
-from .language import parse
 from .marker import MarkerModel
 from .parameters import WIDE, Coordinate, Layout, decorrelate
+from .parsing import parse
 
 
 class Outcomes(NamedTuple):

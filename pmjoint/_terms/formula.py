@@ -1,7 +1,8 @@
 """Turns (subject, time) pairs into design rows. Fitting, prediction and simulation share it."""
 
 import ast
-import copy
+import math
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,9 +16,12 @@ from formulaic.parser.types import Factor, Term
 
 from .._data import columns as col
 from .._data.cohort import Cohort
-from .._errors import DataError, SpecificationError
+from .._errors import DataError, SpecificationError, few
 from .._typing import Floats, Ints
-from .language import FUNCTIONS, columns_in, parse, syntax
+from .expressions import HELD_TIME, Evaluator, is_visit_factor
+from .functions import STATEFUL
+from .language import called, check, columns_in
+from .parsing import Parsed, misreadings, parse
 
 MAX_COLUMNS = 500
 
@@ -26,37 +30,38 @@ MAX_COLUMNS = 500
 class Formula:
     """One side of a formula, and once `learn` has run, its encoding."""
 
-    terms: SimpleFormula
+    terms: SimpleFormula  # formulaic only looks up their factors' values, and crosses them
     trees: dict[str, ast.expr]  # each factor's checked syntax
     special: dict[str, ast.Call]  # factors that stand for something else, and evaluate to 1
     state: dict[str, Any]  # levels, knots and column names: plain values that JSON can hold
+    misreadings: tuple[str, ...] = ()  # refused on learning, so that a saved fit still opens
 
     @classmethod
-    def read(cls, terms: Any, special: Collection[str] = ()) -> Self:
-        """Check parsed `terms`. Calls of the `special` functions are set aside."""
-        if not isinstance(terms, SimpleFormula):
-            raise SpecificationError(
-                f"Expected terms such as 'year + drug', with no '~' or '|', but got: {terms}"
-            )
-        trees, calls, rewritten = {}, {}, []
-        for term in terms:
-            factors = []
-            for factor in term.factors:
-                tree = syntax(factor, special)
-                found = [n for n in ast.walk(tree) if _called(n) in special]
-                if found and found != [tree]:
-                    raise SpecificationError(
-                        f"Cannot use {factor.expr!r}: an association enters a hazard as it is, "
-                        "or times covariates, as in value(marker):drug."
-                    )
-                if found and isinstance(tree, ast.Call):
-                    calls[factor.expr] = tree
-                    factor = Factor(factor.expr, eval_method="lookup")
-                else:
-                    trees[factor.expr] = tree
-                factors.append(factor)
-            rewritten.append(Term(factors))
-        return cls(SimpleFormula(rewritten), trees, calls, {})
+    def read(cls, parsed: Parsed, special: Collection[str] = ()) -> Self:
+        """Check a parsed formula. Calls of the `special` functions are set aside."""
+        terms, aliases = parsed.terms, parsed.aliases
+        factors = {factor.expr: factor for term in terms for factor in term.factors}
+        uses = Counter(aliases.label(code) for code in factors)
+        trees, calls, renamed = {}, {}, {}
+        for code, factor in factors.items():
+            text, label, tree = aliases.written(code), aliases.label(code), aliases.tree(factor)
+            check(text, tree, special)
+            found = [node for node in ast.walk(tree) if called(node) in special]
+            if found and found != [tree]:
+                raise SpecificationError(
+                    f"Cannot use {text!r}: an association enters a hazard as it is, or times "
+                    "covariates, as in value(marker):drug."
+                )
+            if found and isinstance(tree, ast.Call):
+                calls[text] = calls[label] = tree
+                label = text
+            else:
+                label = text if uses[label] > 1 else label
+                trees[label] = tree
+            is_literal = factor.eval_method is Factor.EvalMethod.LITERAL
+            renamed[code] = factor if is_literal else Factor(label, eval_method="lookup")
+        rewritten = SimpleFormula([Term(renamed[f.expr] for f in term.factors) for term in terms])
+        return cls(rewritten, trees, calls, {}, tuple(misreadings(parsed, list(calls))))
 
     @classmethod
     def expression(cls, text: str) -> Self:
@@ -76,31 +81,72 @@ class Formula:
         """The names of the design columns."""
         return list(self.state["labels"])
 
+    @cached_property
+    def nodes(self) -> list[ast.AST]:
+        """Every part of every factor."""
+        return [node for tree in self.trees.values() for node in ast.walk(tree)]
+
+    @property
+    def must_learn(self) -> bool:
+        """Whether it has a function such as center(), which has yet to see the training data."""
+        return "transforms" not in self.state and any(called(n) in STATEFUL for n in self.nodes)
+
     def learn(self, cohort: Cohort, subject: Ints, time: Floats, is_hazard: bool = False) -> Self:
         """Fix the levels, knots and centres from these rows."""
         learned = self.with_levels(cohort)
+        learned = learned.restore(learned.state | {"at_visits": not is_hazard})
         return learned.encode(learned.frame(cohort, subject, time, is_hazard))
 
     def encode(self, frame: pd.DataFrame) -> Self:
-        matrix = self._materialise(frame, {})
-        spec = matrix.model_spec
-        if matrix.shape[1] > MAX_COLUMNS:
-            raise SpecificationError(f"'{self}' has over {MAX_COLUMNS} columns, the limit.")
-        factors = [
-            [factor.expr for factor in part.term.factors if factor.expr in self.special]
-            for part in spec.structure
-            for _ in part.columns
-        ]
-        more = {"transforms": spec.transform_state, "labels": list(spec.column_names)}
-        return replace(self, state=self.state | more | {"special": factors})
+        """Fix the knots and centres from the rows of `frame`, and name the design columns."""
+        self._refuse_misreadings()
+        transforms: dict[str, Any] = {}
+        self._refuse_too_wide(self._least_columns(self._factor_values(frame, transforms)))
+        learned = self.restore(self.state | {"transforms": transforms})
+        # One row shows what the columns are.
+        spec = learned._materialise(frame.iloc[:1]).model_spec
+        labels, special = [], []
+        for part in spec.structure:
+            factors = [factor.expr for factor in part.term.factors]
+            # A column called Intercept must not pass for the intercept.
+            labels += [f"`{c}`" if c == "Intercept" and c in factors else c for c in part.columns]
+            special += [[name for name in factors if name in self.special] for _ in part.columns]
+        self._refuse_too_wide(len(labels))
+        if twice := [label for label, count in Counter(labels).items() if count > 1]:
+            raise SpecificationError(f"'{self}' has two columns called {few(twice)}. Rename one.")
+        return learned.restore(learned.state | {"labels": labels, "special": special})
+
+    def _refuse_misreadings(self) -> None:
+        if self.misreadings:
+            raise SpecificationError(self.misreadings[0])
+        time = self.state.get("time")
+        if not self.state.get("at_visits") and any(is_visit_factor(n, time) for n in self.nodes):
+            raise SpecificationError(
+                f"A hazard runs in continuous time, so {time!r} cannot be a factor in it. For "
+                f"periods, write C(({time} > 1) + ({time} > 2)), or use a piecewise baseline."
+            )
+
+    def _least_columns(self, values: dict[str, Any]) -> int:
+        """Bound the number of columns from below, without building any."""
+        widths = {name: _width(value) for name, value in values.items()}
+        terms = [[widths.get(f.expr, (1, 1)) for f in term.factors] for term in self.terms]
+        # Each term adds at least its contrasts, and the whole spans each term's cells.
+        contrasts = sum(math.prod(reduced for _, reduced in term) for term in terms)
+        return max([contrasts, *(math.prod(full for full, _ in term) for term in terms)])
+
+    def _refuse_too_wide(self, columns: int) -> None:
+        if columns > MAX_COLUMNS:
+            raise SpecificationError(
+                f"'{self}' has at least {columns:,} columns, and the limit is {MAX_COLUMNS}. "
+                "Merge levels, or drop an interaction."
+            )
 
     def restore(self, state: dict[str, Any]) -> Self:
         return replace(self, state=state)
 
     def with_levels(self, cohort: Cohort) -> Self:
         """Decide which columns are factors."""
-        nodes = [node for tree in self.trees.values() for node in ast.walk(tree)]
-        declared = [getattr(n, "args", [])[:1] for n in nodes if _called(n) == "C"]
+        declared = [getattr(n, "args", [])[:1] for n in self.nodes if called(n) == "C"]
         names = {part.id for first in declared for part in first if isinstance(part, ast.Name)}
         levels = {
             name: col.read_levels(cohort.sources(name)[0][1], name in names)
@@ -111,13 +157,22 @@ class Formula:
             if found and len(found) > col.MAX_LEVELS:
                 raise DataError(f"Factor {name!r} has over {col.MAX_LEVELS} levels, the limit.")
         changing = [name for name in levels if len(cohort.covariate(name, levels[name]).changes)]
-        return replace(self, state={"levels": levels, "changing": changing})
+        return replace(
+            self, state={"levels": levels, "changing": changing, "time": cohort.names.time}
+        )
+
+    @cached_property
+    def _compares_time(self) -> bool:
+        comparisons = (node for node in self.nodes if isinstance(node, ast.Compare))
+        return any(self.state.get("time") in columns_in(node) for node in comparisons)
 
     def frame(
         self, cohort: Cohort, subject: Ints, time: Floats, is_hazard: bool = False
     ) -> pd.DataFrame:
         """Look up the covariates at each subject's time."""
         values: dict[str, Any] = {cohort.names.time: time}
+        if self._compares_time:
+            values[HELD_TIME] = time
         for name, levels in self.state["levels"].items():
             covariate = cohort.covariate(name, levels)
             if cohort.landmark is not None and name in self.state["changing"]:
@@ -132,8 +187,7 @@ class Formula:
         """Return the design rows, shape (rows, columns). `ids` holds each row's id."""
         if not len(frame):
             return np.empty((0, len(self.terms if "labels" not in self.state else self.labels)))
-        transforms = copy.deepcopy(self.state.get("transforms", {}))
-        matrix = self._materialise(frame, transforms)
+        matrix = self._materialise(frame)
         values = np.asarray(matrix, float, order="F")
         bad = ~np.isfinite(values)
         if bad.any():
@@ -146,42 +200,56 @@ class Formula:
         frame = self.frame(cohort, subject, time, is_hazard)
         return self.evaluate(frame, cohort.ids[subject])
 
-    def _materialise(self, frame: pd.DataFrame, transforms: dict[str, Any]) -> Any:
-        spec = ModelSpec(self.terms, na_action="ignore", output="numpy", transform_state=transforms)
-        data = frame.assign(**dict.fromkeys(self.special, 1.0))
+    def evaluator(self, frame: pd.DataFrame, learn_into: dict[str, Any] | None = None) -> Evaluator:
+        """Return what evaluates parts of this formula on `frame`."""
+        state = self.state
+        is_learning = learn_into is not None or "transforms" not in state
+        transforms = state.get("transforms", {}) if learn_into is None else learn_into
+        return Evaluator(frame, transforms, state.get("time"), is_learning, "is_format_1" in state)
+
+    def _factor_values(
+        self, frame: pd.DataFrame, learn_into: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        evaluator = self.evaluator(frame, learn_into)
+        values: dict[str, Any] = {name: np.ones(len(frame)) for name in self.special}
+        for name, tree in self.trees.items():
+            try:
+                with np.errstate(all="ignore"):
+                    value = evaluator.value(tree)
+            except DataError:
+                raise
+            except (ValueError, TypeError, ArithmeticError, LookupError, AttributeError) as error:
+                raise SpecificationError(f"Cannot evaluate {name!r}: {error}") from None
+            values[name] = np.full(len(frame), value) if np.isscalar(value) else value
+        return values
+
+    def _materialise(self, frame: pd.DataFrame) -> Any:
+        spec = ModelSpec(self.terms, na_action="ignore", output="numpy")
+        values = self._factor_values(frame)
         try:
             with np.errstate(all="ignore"):
-                return spec.get_model_matrix(data, context=FUNCTIONS)
+                matrix = spec.get_model_matrix(pd.DataFrame(index=frame.index), context=values)
+            if matrix.dtype.kind not in "biuf":
+                raise TypeError("it is not a number.")
         except (FormulaicError, ValueError, TypeError) as error:
-            if isinstance(error.__cause__, DataError):
-                raise error.__cause__ from None
             raise SpecificationError(f"Cannot evaluate '{self}': {error}") from None
+        return matrix
 
     def changes(self, cohort: Cohort) -> list[tuple[Ints, Floats]]:
         """List the subjects and times at which a covariate changes."""
         covariates = [cohort.covariate(*item) for item in self.state["levels"].items()]
         return [(c.timeline.subject[c.changes], c.timeline.time[c.changes]) for c in covariates]
 
-    def jumps(self, time: str) -> list[float]:
-        """List the numbers that the time is compared with, where the columns jump or bend."""
-        found = []
-        for node in (node for tree in self.trees.values() for node in ast.walk(tree)):
-            sharp = isinstance(node, ast.Compare) or _called(node) in ("minimum", "maximum", "abs")
-            if sharp and time in columns_in(node):
-                values = [getattr(part, "value", None) for part in ast.walk(node)]
-                found += [float(value) for value in values if isinstance(value, int | float)]
-        return found
-
-    def knots(self, time: str) -> list[float]:
-        """List the knots of its splines of time."""
-        transforms = self.state["transforms"].items()
-        return [
-            knot for call, state in transforms if time in call for knot in state.get("knots", ())
-        ]
-
     def __str__(self) -> str:
-        return " + ".join(map(str, self.terms))
+        return " + ".join(":".join(f.expr for f in term.factors) for term in self.terms)
 
 
-def _called(node: ast.AST) -> str | None:
-    return node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else None
+def _width(value: Any) -> tuple[int, int]:
+    """Count a factor's columns: in full, and beside an intercept."""
+    if isinstance(getattr(value, "dtype", None), pd.CategoricalDtype):
+        return len(value.dtype.categories), len(value.dtype.categories) - 1
+    if isinstance(value, dict):
+        metadata = getattr(value, "__formulaic_metadata__", None)
+        return len(value), len(value) - bool(metadata and metadata.spans_intercept)
+    width = math.prod(np.shape(value)[1:])
+    return width, width

@@ -1,6 +1,5 @@
 """One marker's submodel: its design rows, the kernel's rows for its values, and its priors."""
 
-import ast
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,31 +15,15 @@ from .._spec import Marker
 from .._typing import Floats, Ints
 from .families import FAMILIES, Normal, addresses
 from .formula import Formula
-from .measurement import Measurement, Values, ordered_levels, read_formulas
+from .measurement import Measurement, Values, learn_measurement, read_formulas
 from .parameters import WIDE, Coordinate, Layout, decorrelate, log_normal
 
 
 def learn_marker(name: str, spec: Marker, cohort: Cohort, end: Floats) -> dict[str, Any]:
     """Work out what the model takes from the data: encodings, and scales for the priors."""
-    formulas = {
-        key: f.restore({"levels": dict.fromkeys(f.columns), "changing": []})
-        for key, f in read_formulas(spec).items()
-    }
-    response, categories = formulas["response"], None
-    (tree,) = response.trees.values()
-    if FAMILIES[spec.family].has_levels:
-        categories = ordered_levels(tree, cohort)
-    elif any(isinstance(getattr(node, "value", None), str) for node in ast.walk(tree)):
-        columns = {c: col.require(cohort.visits.frame, c, "visits") for c in response.columns}
-        response.state["levels"] |= {c: col.read_levels(v, False) for c, v in columns.items()}
-    measurement = Measurement(spec, formulas, categories)
+    measurement = learn_measurement(spec, cohort)
+    formulas, categories = measurement.formulas, measurement.categories
     frame = measurement.frame(cohort)
-    if categories is None and len(frame):
-        formulas["response"] = response.encode(frame)
-        if len(formulas["response"].labels) != 1:
-            raise SpecificationError(
-                f"The response of {spec.formula!r} must be one number a visit."
-            )
     values = measurement.read(cohort)
     subject, time = (values.subject, values.time) if len(frame) else (np.arange(len(end)), end)
     for key in ("fixed", "random"):

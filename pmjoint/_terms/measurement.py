@@ -12,9 +12,10 @@ from .._data.cohort import Cohort
 from .._errors import DataError, SpecificationError, few
 from .._spec import Marker
 from .._typing import Floats, Ints
+from .expressions import undo_single_precision
 from .families import FAMILIES, Family, Normal
 from .formula import Formula
-from .language import parse
+from .parsing import parse, parse_sides
 
 _OPTIONS = {"trials": 1.0, "offset": 0.0, "lower_limit": -np.inf, "upper_limit": np.inf}
 
@@ -33,8 +34,8 @@ class Values(NamedTuple):
 
 
 def read_formulas(spec: Marker) -> dict[str, Formula]:
-    sides = parse(spec.formula)
-    response = Formula.read(sides.lhs) if hasattr(sides, "lhs") else None
+    left, right = parse_sides(spec.formula)
+    response = None if left is None else Formula.read(left)
     if response is None or len(response.trees) != 1 or not response.columns:
         raise SpecificationError(
             f"A marker's formula needs one response, as in 'log(y) ~ t', not {spec.formula!r}. "
@@ -42,7 +43,7 @@ def read_formulas(spec: Marker) -> dict[str, Formula]:
         )
     formulas = {
         "response": response,
-        "fixed": Formula.read(sides.rhs),
+        "fixed": Formula.read(right),
         "random": Formula.read(parse(spec.random)),
     }
     for option in _OPTIONS:
@@ -77,7 +78,8 @@ class Measurement:
         ids, known = cohort.ids[visits.subject], cohort.known(visits)
         for name in self.response.columns:
             column = col.require(visits.frame, name, "visits").where(known)
-            levels = self.categories or self.response.state["levels"].get(name)
+            factors = self.response.state["levels"]
+            levels = self.categories or factors.get(col.find(name, factors))
             frame[name] = (
                 col.read_factor(column, levels) if levels else col.read_numbers(column, ids)
             )
@@ -92,14 +94,13 @@ class Measurement:
         if name not in self.formulas:
             given = getattr(self.spec, name)
             return np.full(len(visit), _OPTIONS[name] if given is None else float(given))
-        subject, time = cohort.visits.subject[visit], cohort.visits.time[visit]
-        columns, ids = {}, cohort.ids[subject]
-        for needed in self.formulas[name].columns:
-            table, column = cohort.sources(needed)[-1]
-            rows = visit if table is cohort.visits else table.rows_at(subject, time, True)
-            columns[needed] = col.read_numbers(column.take(rows), ids)
-            col.refuse(np.isnan(columns[needed]), ids, f"Column {needed!r} is missing")
-        return self.formulas[name].evaluate(pd.DataFrame(columns, range(len(ids))), ids)[:, 0]
+        formula, ids = self.formulas[name], cohort.ids[cohort.visits.subject[visit]]
+        if formula.must_learn and cohort.landmark is not None:
+            raise SpecificationError(
+                f"This fit was saved without what {name}={getattr(self.spec, name)!r} learned "
+                "from its study, so it cannot read new visits. Fit the model again."
+            )
+        return formula.evaluate(_option_frame(formula, cohort, visit), ids)[:, 0]
 
     def limits(self, cohort: Cohort, visit: Ints) -> tuple[Floats, Floats]:
         return self.option("lower_limit", cohort, visit), self.option("upper_limit", cohort, visit)
@@ -131,11 +132,56 @@ class Measurement:
             raise SpecificationError("Detection limits need a response of one column.")
         col.refuse(lower >= upper, ids, "The lower limit is not below the upper")
         raw = frame.iloc[:, 0].to_numpy()
+        if "is_format_1" not in self.response.state:
+            raw = undo_single_precision(undo_single_precision(raw, lower), upper)
         side = 1.0 * (raw >= upper) - (raw <= lower)
-        frame = frame.clip(lower[:, None], upper[:, None])
+        frame = pd.DataFrame({frame.columns[0]: np.clip(raw, lower, upper)}, frame.index)
         inward = frame - side[:, None] * 1e-6 * (frame.abs() + 1e-6)
         change = self.response.evaluate(frame, ids) - self.response.evaluate(inward, ids)
         return frame, np.sign(change[:, 0])
+
+
+def _option_frame(formula: Formula, cohort: Cohort, visit: Ints) -> pd.DataFrame:
+    subject, time = cohort.visits.subject[visit], cohort.visits.time[visit]
+    columns, ids = {}, cohort.ids[subject]
+    for name in formula.columns:
+        table, column = cohort.sources(name)[-1]
+        rows = visit if table is cohort.visits else table.rows_at(subject, time, True)
+        columns[name] = col.read_numbers(column.take(rows), ids)
+        col.refuse(np.isnan(columns[name]), ids, f"Column {name!r} is missing")
+    return pd.DataFrame(columns, range(len(ids)))
+
+
+def learn_measurement(spec: Marker, cohort: Cohort) -> Measurement:
+    """Learn the response, an ordinal marker's levels, and the options' formulas.
+
+    The "fixed" and "random" formulas are read, but are left for the caller to learn.
+    """
+    formulas = {
+        key: formula.restore({"levels": dict.fromkeys(formula.columns), "changing": []})
+        for key, formula in read_formulas(spec).items()
+    }
+    response, categories = formulas["response"], None
+    (tree,) = response.trees.values()
+    if response.misreadings:
+        raise SpecificationError(response.misreadings[0])
+    if FAMILIES[spec.family].has_levels:
+        categories = ordered_levels(tree, cohort)
+    elif any(isinstance(getattr(node, "value", None), str) for node in response.nodes):
+        columns = {c: col.require(cohort.visits.frame, c, "visits") for c in response.columns}
+        response.state["levels"] |= {c: col.read_levels(v, False) for c, v in columns.items()}
+    observed = Measurement(spec, formulas, categories).frame(cohort)
+    if not len(observed):
+        return Measurement(spec, formulas, categories)
+    frames = {"response": observed} if categories is None else {}
+    for option in _OPTIONS:
+        if option in formulas:
+            frames[option] = _option_frame(formulas[option], cohort, observed.index.to_numpy())
+    for key, frame in frames.items():
+        formulas[key] = formulas[key].encode(frame)
+        if len(formulas[key].labels) != 1:
+            raise SpecificationError(f"The {key} of {spec.formula!r} must be one number a visit.")
+    return Measurement(spec, formulas, categories)
 
 
 def read_expression(text: str, cohort: Cohort) -> Values:
