@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -105,6 +106,17 @@ def test_an_offset_keeps_the_centre_that_it_learned():
     marker = pj.Marker("y ~ 1", family="poisson", offset="center(log(days))")
     alone = learn_measurement(marker, data._cohort).read(data.select([2])._cohort)
     assert alone.offset == pytest.approx([np.log(55) - np.log(AGE).mean()])
+
+
+def test_an_offset_that_format_1_did_not_store_is_not_learned_from_new_subjects():
+    cohort = study({"y": OTHER, "days": AGE})._cohort
+    marker = pj.Marker("y ~ 1", family="poisson", offset="center(days)")
+    saved = learn_measurement(marker, cohort)
+    state = upgrade_formula({"levels": {"days": None}, "changing": []}, "offset", "t")
+    saved.formulas["offset"] = saved.formulas["offset"].restore(state)
+    assert saved.read(cohort).offset == pytest.approx(AGE - AGE.mean())
+    with pytest.raises(pj.SpecificationError, match="Fit the model again"):
+        saved.read(replace(cohort, landmark=TIME))
 
 
 @pytest.mark.parametrize("trials", [10.0, np.int64(10), np.float32(10)])

@@ -140,7 +140,10 @@ class Evaluator:
     def _compare(self, node: ast.Compare) -> Any:
         sides, results = [self.value(side) for side in (node.left, *node.comparators)], []
         for op, (left, right) in zip(node.ops, pairwise(sides), strict=True):
-            if _kind(left) == _kind(right) == "f" and not self.is_format_1:
+            kinds = {_kind(left), _kind(right)}
+            if kinds == {"f", "U"} and not self.is_format_1:
+                raise SpecificationError("it compares numbers with text. Drop the quotes.")
+            if kinds == {"f"} and not self.is_format_1:
                 left = undo_single_precision(left, right)
             results.append(_OPERATORS[type(op)](left, right))
         return reduce(operator.and_, results)

@@ -95,7 +95,7 @@ class Measurement:
             given = getattr(self.spec, name)
             return np.full(len(visit), _OPTIONS[name] if given is None else float(given))
         formula, ids = self.formulas[name], cohort.ids[cohort.visits.subject[visit]]
-        if formula.must_learn and cohort.landmark is not None:
+        if formula.must_learn and cohort.landmark is not None and len(visit):
             raise SpecificationError(
                 f"This fit was saved without what {name}={getattr(self.spec, name)!r} learned "
                 "from its study, so it cannot read new visits. Fit the model again."

@@ -23,6 +23,8 @@ MAX_LENGTH, MAX_TERMS = 20_000, 5_000
 _NAME = re.compile(
     r"""'[^']*'|"[^"]*"|`(?P<quoted>[^`]*)`|(?<![\w.])(?P<bare>[^\W\d]\w*(\.\w+)*)(?![\w.(])"""
 )
+# Text, or an alias, which formulaic's errors put in backticks.
+_ALIAS = re.compile(r"""'[^']*'|"[^"]*"|`?\b(?P<alias>_\d+_)\b`?""")
 
 
 class Aliases:
@@ -64,13 +66,13 @@ class Aliases:
         """Put the names back into `code`."""
 
         def spell(match: re.Match[str]) -> str:
-            if match[0] not in self._names:
+            if match["alias"] not in self._names:
                 return match[0]
-            name = self._names[match[0]]
+            name = self._names[match["alias"]]
             name = unicodedata.normalize("NFKC", name) if normalise else name
-            return name if _is_bare(name) and match[0] not in self._quoted else f"`{name}`"
+            return name if _is_bare(name) and match["alias"] not in self._quoted else f"`{name}`"
 
-        return _NAME.sub(spell, code)
+        return _ALIAS.sub(spell, code)
 
     def label(self, code: str) -> str:
         """Name a factor as the rows of results do."""
@@ -123,7 +125,7 @@ def parse_sides(text: str) -> tuple[Parsed | None, Parsed]:
     except SpecificationError:
         raise
     except (FormulaicError, SyntaxError, RecursionError, ValueError) as error:
-        reason = aliases.written(str(error).splitlines()[0].replace("`", " "))
+        reason = aliases.written(str(error).splitlines()[0])
         raise SpecificationError(f"Cannot read the formula {text!r}: {reason}") from None
 
 
@@ -248,7 +250,8 @@ def _multiplied(node: Any) -> list[str]:
     if node.operator.symbol in ("*", ":"):
         return [factor for part in node.args for factor in _multiplied(part)]
     if node.operator.symbol in ("**", "^"):
-        base = _multiplied(node.args[0])
-        # (a * b) ** 2 is R's way to ask for interactions.
-        return base * int(str(node.args[1])) if len(_factors(node.args[0])) == 1 else []
+        base, power = node.args
+        # A power of several terms is R's way to ask for their interactions.
+        if all(part.operator.symbol == ":" for part in _operations(base)):
+            return _multiplied(base) * int(str(power))
     return []
