@@ -16,9 +16,9 @@ from .associations import ASSOCIATIONS, Link, read_link
 from .baselines import BASELINES, Baseline
 from .clock import Clock
 from .formula import Formula
-from .language import parse
 from .marker import MarkerModel
 from .parameters import WIDE, Coordinate, Layout, decorrelate
+from .parsing import parse
 from .trajectory import Trajectory
 
 _SIZED_ON = 2000  # subjects
