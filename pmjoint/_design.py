@@ -6,7 +6,7 @@ can predict without any.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -144,6 +144,11 @@ class Design:
             )
         return cls(names, state, layout, models, causes, effects, coordinates)
 
+    def with_normal_effects(self) -> Self:
+        markers = {name: marker.spec for name, marker in self.markers.items()}
+        hazards = {name: cause.spec for name, cause in self.causes.items()}
+        return self.create(self.names, self.state, markers, hazards, None)
+
     @property
     def clock(self) -> Clock:
         return Clock(**self.state["clock"])
@@ -162,6 +167,12 @@ class Design:
     def head(self) -> int:
         """The number of parameters before those of the effects' distribution."""
         return len(self.coordinates) - len(self.effects.priors())
+
+    @cached_property
+    def directions(self) -> int:
+        """A bound on the directions of b that need nodes, whatever the subjects."""
+        linked = {c.link.marker for k in self.causes.values() for c in k.coefficients if c.link}
+        return sum(len(m.effects) for k, m in self.markers.items() if k in linked or not m.is_exact)
 
     def priors(self) -> list[Coordinate]:
         """Give the default priors of the parameters before those of the effects."""

@@ -14,13 +14,19 @@ import pandas as pd
 import xarray as xr
 
 from ._data.study import Study
-from ._errors import ConvergenceWarning, check_count
+from ._errors import ConvergenceWarning, check_count, few
+from ._inference import influence
 from ._inference.accuracy import TOLERANCE
 from ._inference.diagnostics import Diagnostics, thinned
+from ._inference.effects import EffectSampler
+from ._inference.laplace import describe_rivals
+from ._inference.pointwise import Pointwise
+from ._inference.priors import Priors
 from ._inference.sampling import Options, Run
-from ._integration import Integration, decode, encode
-from ._likelihood import Likelihood
+from ._integration import Integration, decode, encode, pointwise_rule
+from ._likelihood import Likelihood, Records
 from ._model import JointModel
+from ._progress import logger, waiting
 from ._results import (
     description,
     loo,
@@ -62,6 +68,8 @@ class Fit:
             "target_accept": run.pace.target_accept,
             "brisk": int(run.pace.is_brisk),
             "interrupted": int(run.chains.interrupted),
+            "prior_weights": json.dumps(run.plan.space.priors.weights.tolist()),
+            "rival_modes": json.dumps(run.plan.rivals),
             "sampling_seconds": run.seconds,
             "seconds": time.perf_counter() - began,
         }
@@ -84,7 +92,14 @@ class Fit:
             self._add_subjects(*self._owed)
         return self._tree
 
-    def _warned(self) -> Self:
+    def _reported(self, run: Run, say_notes: bool) -> Self:
+        """Raise the error that ended a run, or else warn of any failed checks."""
+        if (error := run.chains.error) is not None:
+            error.fit = self  # type: ignore[attr-defined]
+            error.add_note("The draws so far are in this exception's `fit` attribute.")
+            raise error
+        for note in self.notes if say_notes else ():
+            logger.warning("%s", note)
         if self.problems:
             package = str(Path(__file__).parent)
             warnings.warn(
@@ -104,6 +119,27 @@ class Fit:
     @property
     def _likelihood(self) -> Likelihood:
         return self.model._likelihood(self.integration.time_nodes)
+
+    def _checked(self, records: Records, likelihood: Likelihood) -> Pointwise:
+        return Pointwise(records, likelihood, pointwise_rule(likelihood.rank), self._draws(3))
+
+    @cached_property
+    def _pointwise(self) -> Pointwise:
+        return self._checked(self.model._records, self._likelihood)
+
+    @cached_property
+    def _effect_sampler(self) -> EffectSampler:
+        return EffectSampler(self.model._records, self._likelihood, self.params.to_numpy())
+
+    @cached_property
+    def _priors(self) -> Priors:
+        """The priors as they were sampled."""
+        weights = json.loads(self._tree.attrs.get("prior_weights", "null"))
+        return self.model._priors.widened(np.array(weights)) if weights else self.model._priors
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Packed rows hold addresses in this process.
+        return {k: v for k, v in vars(self).items() if k not in ("_pointwise", "_effect_sampler")}
 
     def _draws(self, draws: int) -> Floats:
         check_count("draws", draws, 1, 10**6)
@@ -127,16 +163,45 @@ class Fit:
     def problems(self) -> list[str]:
         """The checks that failed, each with what to do. It is empty if all passed."""
         found, shift = self._diagnostics.problems, self._tree.attrs["integration_shift"]
-        if shift > TOLERANCE:
+        if not shift <= TOLERANCE and not self._tree.attrs["interrupted"]:
             found.append(
                 f"A finer integration would move a posterior mean by {shift:.2f} sd. Give a finer "
                 "`integration=`, or use formulation='sampled'."
             )
+        if rivals := json.loads(self._tree.attrs.get("rival_modes", "[]")):
+            found.append(describe_rivals(rivals))
+        found += [text for m in self.model._design.markers.values() for text in m.outliers]
         if self._tree.attrs["interrupted"]:
             found.insert(0, "The fit was interrupted. It holds the draws so far.")
         return found
 
-    def summary(self, **options: Any) -> pd.DataFrame:
+    @property
+    def notes(self) -> list[str]:
+        """Where default priors were widened, and where the result still leans on them."""
+        coordinates, found = self.model._design.coordinates, []
+        if widened := [coordinates[i][1] for i in np.flatnonzero(self._priors.weights < 0.25)]:
+            found.append(
+                f"The data overruled the default prior of {few(widened)}, so it was widened."
+            )
+        if self._params[..., 0].size >= 200 and (
+            rows := influence.speaking(self.prior_influence())
+        ):
+            found.append(
+                f"The data say little about {few(rows)}, so there the default prior is speaking. "
+                "See `fit.prior_influence()`."
+            )
+        return found
+
+    def prior_influence(self) -> pd.DataFrame:
+        """Return how much each parameter's posterior owes to the default priors.
+
+        `moved` is how far they moved its mean, in posterior sds, and `share` is their part in its
+        variance. Priors that you gave, and the smoothing of baselines, do not count.
+        """
+        draws = self._params.reshape(-1, self._params.shape[-1])
+        return influence.measure(self.model._design, self._priors, draws)
+
+    def summary(self, **options: Any) -> Any:
         """Return ArviZ's summary of the population parameters, unrounded.
 
         `options` go to `arviz.summary`, such as `ci_prob=0.95`.
@@ -145,23 +210,24 @@ class Fit:
 
         defaults = {"var_names": list(self.model._design.layout.variables), "round_to": "none"}
         tree = self.idata if options.keys() & {"var_names", "group"} else self._tree
-        return pd.DataFrame(az.summary(tree, **defaults | options))
+        summary = az.summary(tree, **defaults | options)
+        return pd.DataFrame(summary) if isinstance(summary, pd.DataFrame) else summary
 
     def add_subjects(self, random_seed: Seed = 0) -> Self:
         """Add `re` and the `log_likelihood` group to `idata` if need be, and return the fit."""
         self._add_subjects(*self._owed or (CORES, random_seed))
         return self
 
+    @waiting("Drawing and scoring each subject's effects")
     def _add_subjects(self, cores: int, seed: Seed) -> None:
         model, params = self.model, self._params
         posterior.refuse_too_many(model, params)
-        likelihood = self._likelihood
         if "re" not in self._tree["posterior"]:
             self._tree["posterior"]["re"] = posterior.by_subject(
-                model, posterior.effects(likelihood, params, cores, seed)
+                model, posterior.effects(self._effect_sampler, params, cores, seed)
             )
         if "log_likelihood" not in self._tree.children:
-            values = posterior.pointwise(likelihood, self.integration, params, cores)
+            values = posterior.pointwise(self._pointwise, params, cores)
             self._tree["log_likelihood"] = posterior.by_subject(model, values).to_dataset(
                 name="joint"
             )
@@ -193,20 +259,17 @@ class Fit:
         accept = None if attributes.get("brisk") else attributes["target_accept"]
         options = Options(draws, None, chains, cores, accept, seed, progressbar)
         began = time.perf_counter()
-        more = self._from_run(
-            self.model,
-            self.model._sample(self.formulation, self.integration, options),
-            options,
-            began,
-        )
+        run = self.model._sample(self.formulation, self.integration, options, self._priors)
+        more = self._from_run(self.model, run, options, began)
         if len(more._params) < chains:
-            return self._warned()
+            return self._reported(run, False)
         has_subjects = "log_likelihood" in self.idata.children
         if has_subjects:
             more.add_subjects(seed)
         joined = type(self)(self.model, posterior.join(self._tree, more._tree))
-        return (joined if has_subjects else joined._owing(options.threads, 0))._warned()
+        return (joined if has_subjects else joined._owing(options.threads, 0))._reported(run, False)
 
+    @waiting("Saving the fit")
     def save(self, path: str | os.PathLike[str], *, subjects: bool = True) -> None:
         """Write one netCDF file, which `load` and ArviZ open.
 
@@ -214,6 +277,7 @@ class Fit:
         """
         storage.save(self, path, subjects)
 
+    @waiting("Leaving out each subject")
     def loo(self, target: str = "joint", **options: Any) -> Any:
         """Return ArviZ's PSIS-LOO, leaving out one subject at a time.
 
@@ -222,6 +286,7 @@ class Fit:
         """
         return loo.loo(self, target, options)
 
+    @waiting("Simulating studies")
     def posterior_predictive(
         self, draws: int = 100, random_seed: Seed = 0
     ) -> predictive.PredictiveCheck:
@@ -238,32 +303,38 @@ class Fit:
         """Return each cause's hazard with every covariate and association at 0."""
         return reports.baseline_hazard(self, times, ci_prob)
 
+    @waiting("Averaging over draws")
     def random_effects(self, *, draws: int = 200) -> Table:
         """Return the posterior `mean` and `sd` of each subject's effects."""
         return reports.random_effects(self, self._draws(draws))
 
+    @waiting("Averaging over draws")
     def class_probabilities(self, *, draws: int = 200) -> pd.DataFrame:
         """Return each subject's probability of each support point, for `Discrete` effects."""
         return reports.class_probabilities(self, self._draws(draws))
 
+    @waiting("Averaging over draws")
     def fitted(self, *, draws: int = 200) -> Table:
         """Return each value's `linear_predictor`, `fitted` mean and `residual`, given b."""
         return residuals.fitted(self, self._draws(draws))
 
+    @waiting("Averaging over draws")
     def residuals(self, kind: str = "marker", *, draws: int = 200) -> Table:
         """Return "marker" (standardised), "martingale" or "cox_snell" residuals."""
         return residuals.residuals(self, kind, self._draws(draws))
 
+    @waiting("Averaging over draws")
     def linear_predictor(
         self, times: Sequence[float] | None = None, *, draws: int = 200
     ) -> pd.DataFrame:
         """Return each subject's log hazard ratio, at `times` or the end of follow-up."""
         return reports.linear_predictor(self, times, self._draws(draws))
 
+    @waiting("Predicting risks")
     def predict_risk(
         self,
-        visits: pd.DataFrame | None,
-        subjects: pd.DataFrame | None = None,
+        visits: Any,
+        subjects: Any = None,
         *,
         landmark: Any,
         times: Any = None,
@@ -298,10 +369,11 @@ class Fit:
         question = questions.ask(self.model._design, visits, subjects, landmark)
         return risks.predict(question, self._draws(draws), times, horizon, ci_prob, return_draws)
 
+    @waiting("Predicting markers")
     def predict_marker(
         self,
-        visits: pd.DataFrame | None,
-        subjects: pd.DataFrame | None = None,
+        visits: Any,
+        subjects: Any = None,
         *,
         times: Any,
         landmark: Any = None,
@@ -310,27 +382,36 @@ class Fit:
     ) -> Table:
         """Predict subjects' markers, given their values and survival up to the landmark.
 
-        The landmark defaults to each subject's last visit. The result has id, `marker`, `time`,
+        The landmark defaults to each subject's last value. The result has id, `marker`, `time`,
         `mean`, `lower` and `upper` for the mean, and `new_lower` and `new_upper` for a new value.
         They are on the scale of the formula's response, such as log(bili).
         """
         question = questions.ask(self.model._design, visits, subjects, landmark)
         return trajectories.predict(question, self._draws(draws), times, ci_prob)
 
+    @waiting("Predicting risks")
     def population_risk(
         self,
-        covariates: pd.DataFrame | None = None,
+        covariates: Any = None,
         *,
         times: Any,
+        landmark: Any = 0.0,
         draws: int = 200,
         ci_prob: float = 0.95,
     ) -> Table:
-        """Return the cumulative incidence from time 0, over all b, for each row of `covariates`."""
-        return risks.population(self.model._design, covariates, self._draws(draws), times, ci_prob)
+        """Return the cumulative incidence after a landmark, over all b, for each row of `covariates`.
 
+        It is for those who are event-free at the landmark, which is a time or a column's name.
+        Under delayed entry, neither it nor the times may come before anyone was observed.
+        """
+        return risks.population(
+            self.model._design, covariates, self._draws(draws), landmark, times, ci_prob
+        )
+
+    @waiting("Predicting markers")
     def population_marker(
         self,
-        covariates: pd.DataFrame | None = None,
+        covariates: Any = None,
         *,
         times: Any,
         draws: int = 500,
@@ -343,8 +424,8 @@ class Fit:
 
     def plot_prediction(
         self,
-        visits: pd.DataFrame | None,
-        subjects: pd.DataFrame | None = None,
+        visits: Any,
+        subjects: Any = None,
         *,
         landmark: Any,
         horizon: float,
@@ -354,6 +435,7 @@ class Fit:
 
         return plot_prediction(self, visits, subjects, landmark, horizon)
 
+    @waiting("Predicting and scoring risks")
     def score(
         self,
         study: Study | None = None,

@@ -13,6 +13,7 @@ from ._errors import SpecificationError, check_count
 MAX_NODES = 100_000  # for each subject
 GRID_DIRECTIONS = 4  # beyond this, a grid has too many nodes to be the default
 FINE_TIME_NODES = 32
+_MOST_IN_A_LINE = 200  # nodes along one direction, or along time
 _MODE_TOLERANCE = 1e-10
 
 
@@ -31,7 +32,7 @@ class GaussHermite:
         prior, and many more are needed.
     time_nodes : int, optional
         Nodes for a cumulative hazard over the longest follow-up. By default, `fit` and `maximize`
-        choose, and other calls take 32.
+        choose, and a rule given to another call takes 32.
     """
 
     nodes: int | tuple[int, ...]
@@ -42,7 +43,7 @@ class GaussHermite:
         if isinstance(self.nodes, list):
             object.__setattr__(self, "nodes", tuple(self.nodes))
         for count in self.nodes or (0,) if isinstance(self.nodes, tuple) else (self.nodes,):
-            check_count("nodes", count, 1, 200)
+            check_count("nodes", count, 1, _MOST_IN_A_LINE)
         _check_time_nodes(self.time_nodes)
 
     def _counts(self, q: int, rank: int) -> tuple[int, ...]:
@@ -120,7 +121,7 @@ def _equally_weighted(points: np.ndarray) -> Nodes:
 
 def _check_time_nodes(time_nodes: int | None) -> None:
     if time_nodes is not None:
-        check_count("time_nodes", time_nodes, 1, 200)
+        check_count("time_nodes", time_nodes, 1, _MOST_IN_A_LINE)
 
 
 TIME_LADDER = (5, 7, 10, 15, 22, FINE_TIME_NODES, 48, 72)
@@ -144,25 +145,63 @@ def ladder(rank: int) -> list[Integration]:
     return [GaussHermite(grid[: max(rank, 1)]) for grid in _GRIDS]
 
 
+def pointwise_rule(rank: int) -> Integration:
+    """Return the first rule to try for each subject on its own, where no errors cancel."""
+    return ladder(rank)[_FOR_EACH_SUBJECT]
+
+
 def precise(rank: int) -> Integration:
-    """Return the default rule for a single evaluation, where cost hardly matters."""
+    """Return the first rule to try for a single evaluation, where cost hardly matters."""
     if rank > GRID_DIRECTIONS:
         return QuasiMonteCarlo(4096)
-    return GaussHermite((31, 31, 19, 15, 9)[rank])
+    return GaussHermite((25, 25, 15, 9, 7)[rank])
 
 
-def at_least(used: Integration, rank: int) -> Integration:
-    """Return a rule that is right for each subject, and no coarser than the one that was `used`."""
-    rungs = ladder(rank)
-    plain = replace(used, time_nodes=None)
-    level = rungs.index(plain) if plain in rungs else _FOR_EACH_SUBJECT + 1
-    return rungs[max(level, _FOR_EACH_SUBJECT)]
+def risk_rule(rank: int) -> Integration:
+    """Return the first rule to try for a risk, which is steep in the first direction."""
+    if rank > GRID_DIRECTIONS:
+        return QuasiMonteCarlo(1024)
+    return GaussHermite((13, 5, 3, 3)[: max(rank, 1)])
 
 
-def beyond(given: Integration, q: int, rank: int) -> Integration:
-    """Return a fine rule by which to check a user's: a larger one, short of the top rung."""
-    rungs = ladder(rank)[_FOR_EACH_SUBJECT + 1 : -1]
-    return next((rule for rule in rungs if rule._size(q, rank) > given._size(q, rank)), rungs[-1])
+def finer_over_effects(rule: Integration, q: int, rank: int) -> Integration | None:
+    """Return a rule of the same kind with a far smaller error, or None if it is past the limits."""
+    if not isinstance(rule, GaussHermite):
+        return replace(rule, draws=4 * rule.draws) if 4 * rule.draws <= MAX_NODES else None
+    counts = tuple(math.ceil(1.7 * count) for count in rule._counts(q, rank))
+    if max(counts) > _MOST_IN_A_LINE or math.prod(counts) > MAX_NODES:
+        return None
+    return replace(rule, nodes=counts if isinstance(rule.nodes, tuple) else counts[0])
+
+
+def finer_in_time(rule: Integration) -> Integration | None:
+    """Return the rule with twice the time nodes, or None if that is past the limit."""
+    count = 2 * (rule.time_nodes or FINE_TIME_NODES)
+    return replace(rule, time_nodes=count) if count <= _MOST_IN_A_LINE else None
+
+
+def check_over_effects(rule: Integration, q: int, rank: int) -> Integration:
+    """Return a rule whose difference from `rule` shows the error of `rule`, or overstates it.
+
+    It is two rungs up the ladder, or beyond its top. Past the limits, a coarser rung has to serve.
+    """
+    rungs, size = ladder(rank), rule._size(q, rank)
+    plain = replace(rule, time_nodes=None)
+    if plain in rungs:
+        finer = rungs[rungs.index(plain) + 2 :]
+    else:
+        finer = [r for r in rungs[_FOR_EACH_SUBJECT + 1 :] if r._size(q, rank) > 2 * size]
+    check = finer[0] if finer else finer_over_effects(plain, q, rank)
+    check = check or (rungs[-2] if plain == rungs[-1] else rungs[-1])
+    return replace(check, time_nodes=rule.time_nodes)
+
+
+def check_in_time(time_nodes: int) -> int:
+    """As `check_over_effects`, for the number of time nodes."""
+    finer = [count for count in TIME_LADDER if count >= 1.9 * time_nodes]
+    if finer or 2 * time_nodes <= _MOST_IN_A_LINE:
+        return finer[0] if finer else 2 * time_nodes
+    return time_nodes // 2
 
 
 def encode(integration: Integration) -> dict[str, Any]:

@@ -2,25 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from ._core import layout as slots
-from ._core.blocks import Blocks, Nodes, aligned, ragged
-from ._core.lanes import WIDTH
+from ._core.blocks import Blocks, Nodes, ragged
 from ._core.rules import Breaks
 from ._core.shard import Shard
 from ._core.terms import Rows, factors
 from ._data.cohort import Cohort
 from ._data.study import Study
 from ._design import Design, read_outcomes
-from ._integration import FINE_TIME_NODES, Integration
+from ._integration import Integration
 from ._terms.cause import Outcomes
-from ._terms.effects import DiscreteEffects, Rule
+from ._terms.effects import Rule
 from ._terms.measurement import Values
-from ._threads import CORES, split, spread
+from ._threads import CORES, spread
 from ._typing import Floats, Ints
 
 SHARD_SIZE = 8192  # subjects; it bounds the memory that building rows takes
@@ -45,8 +44,9 @@ class Records:
     cohort: Cohort
     outcomes: Outcomes
     values: Mapping[str, Values]
-    only: tuple[range, ...] = ()  # if given, these subjects stand in for all
-    _marker_rows: dict[range, list[Rows]] = field(default_factory=dict, init=False, repr=False)
+    only: tuple[Ints, ...] = ()  # if given, these runs of subjects stand in for all
+    _marker_rows: dict[bytes, list[Rows]] = field(default_factory=dict, init=False, repr=False)
+    _breaks: dict[int, Breaks] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, design: Design, study: Study) -> Self:
@@ -69,12 +69,13 @@ class Records:
         """Whether the likelihood is divided by the probability of surviving to enter."""
         return bool((self.outcomes.entry > self.start).any())
 
-    def runs(self) -> list[range]:
-        """Split the subjects into shards, enough of them to use the cores."""
-        n = len(self.cohort)
-        return list(self.only) or split(
-            n, max(-(-n // SHARD_SIZE), min(CORES, n // _WORTH_A_THREAD))
-        )
+    def runs(self, subjects: Ints | None = None) -> list[Ints]:
+        """Split sorted subjects, by default all, into shards: enough of them to use the cores."""
+        if subjects is None and self.only:
+            return list(self.only)
+        subjects = np.arange(len(self.cohort)) if subjects is None else subjects
+        n = len(subjects)
+        return np.array_split(subjects, max(-(-n // SHARD_SIZE), min(CORES, n // _WORTH_A_THREAD)))
 
     @property
     def is_large(self) -> bool:
@@ -85,23 +86,26 @@ class Records:
         """Return a spread of a large study's subjects, on which to find one's bearings."""
         if not self.is_large:
             return self
-        return replace(self, only=tuple(run[: _PILOT // 8] for run in split(len(self.cohort), 8)))
+        runs = np.array_split(np.arange(len(self.cohort)), 8)
+        return replace(self, only=tuple(run[: _PILOT // 8] for run in runs))
 
-    def values_of(self, name: str, run: range) -> Values:
+    def values_of(self, name: str, run: Ints) -> Values:
         values = self.values[name]
-        return values.take(slice(*np.searchsorted(values.subject, [run.start, run.stop])))
+        return values.take(unit_rows(values.subject, run)[1])
 
-    def marker_rows(self, run: range) -> list[Rows]:
+    def marker_rows(self, run: Ints) -> list[Rows]:
         markers = [self.design.markers[name] for name in self.values]
         return [r for m in markers for r in m.likelihood(self.cohort, self.values_of(m.name, run))]
 
     def breaks(self, nodes: int) -> Breaks:
-        # Breaking at entry gives the time before it the same nodes above and below the line.
-        late = np.flatnonzero(self.outcomes.entry > self.start)
-        return self.design.breaks(self.cohort, nodes, (late, self.outcomes.entry[late]))
+        if nodes not in self._breaks:
+            # Breaking at entry gives the time before it the same nodes above and below the line.
+            late = np.flatnonzero(self.outcomes.entry > self.start)
+            entries = late, self.outcomes.entry[late]
+            self._breaks[nodes] = self.design.breaks(self.cohort, nodes, entries)
+        return self._breaks[nodes]
 
-    def histories(self, run: range, breaks: Breaks, nodes: int) -> Histories:
-        subject = np.arange(run.start, run.stop)
+    def histories(self, subject: Ints, breaks: Breaks, nodes: int) -> Histories:
         _, after, end, cause = self.outcomes
         vague = subject[after[subject] < end[subject]]
         exact = subject[after[subject] == end[subject]]
@@ -135,22 +139,23 @@ class Records:
             groups += design.weighted([at_end], 1.0 * (units.cause[ended] == k), ended, slots.EVENT)
         return groups
 
-    def shard(self, run: range, breaks: Breaks, nodes: int, markers: bool) -> tuple[Shard, Floats]:
+    def shard(self, run: Ints, breaks: Breaks, nodes: int, markers: bool) -> tuple[Shard, Floats]:
         """Pack a run of subjects. Also return the cross-products of the rows' loadings."""
         design, units = self.design, self.histories(run, breaks, nodes)
         groups = self.event_rows(units, breaks, nodes)
         if markers:
-            known = self._marker_rows.get(run) or self.marker_rows(run)
-            if not self.is_large:
-                self._marker_rows[run] = known
+            known = self._marker_rows.get(run.tobytes()) or self.marker_rows(run)
+            if not self.is_large and len(self._marker_rows) < 16:
+                self._marker_rows[run.tobytes()] = known
             groups += [for_units(rows, units.subject) for rows in known]
-        entry, late = None, np.flatnonzero((self.outcomes.entry > self.start)[run.start : run.stop])
+        entry, late = None, np.flatnonzero((self.outcomes.entry > self.start)[run])
         if len(late):
-            times = self.outcomes.entry[late + run.start]
-            before = design.exposure(self.cohort, late + run.start, 0 * times, times, breaks, nodes)
+            times = self.outcomes.entry[run[late]]
+            before = design.exposure(self.cohort, run[late], 0 * times, times, breaks, nodes)
             entry = Blocks(before, len(late), design.effects.q)
         blocks = Blocks(groups, len(units.subject), design.effects.q)
-        shard = Shard(len(run), blocks, units.subject - run.start, units.log_weight, entry, late)
+        owner = np.searchsorted(run, units.subject)
+        shard = Shard(len(run), blocks, owner, units.log_weight, entry, late)
         return shard, cross_products(design, groups)
 
 
@@ -193,14 +198,28 @@ def rank_of(products: Floats) -> int:
 
 
 class Likelihood:
-    """The likelihood under one time rule. Without `markers`, it is that of the events alone."""
+    """The likelihood under one time rule. Without `markers`, it is that of the events alone.
 
-    def __init__(self, records: Records, time_nodes: int, markers: bool = True) -> None:
+    It is for the sorted `subjects`, by default all.
+    """
+
+    def __init__(
+        self,
+        records: Records,
+        time_nodes: int,
+        markers: bool = True,
+        subjects: Ints | None = None,
+        cores: int = CORES,
+    ) -> None:
         self.effects, self.time_nodes = records.design.effects, time_nodes
-        self.runs, breaks = records.runs(), records.breaks(time_nodes)
-        built = spread(lambda run: records.shard(run, breaks, time_nodes, markers), self.runs)
+        self.runs, breaks = records.runs(subjects), records.breaks(time_nodes)
+        built = spread(
+            lambda run: records.shard(run, breaks, time_nodes, markers), self.runs, cores
+        )
         self.shards = [shard for shard, _ in built]
-        self._scale = len(records.cohort) / sum(map(len, self.runs))
+        self._scale = len(records.cohort) / sum(map(len, self.runs)) if records.only else 1.0
+        self.has_markers = markers
+        self.is_robust = any(m.family.is_robust for m in records.design.markers.values())
         self.has_entry = records.is_truncated
         self.rank = rank_of(np.sum([products for _, products in built], axis=0))
 
@@ -238,11 +257,10 @@ class Likelihood:
         return total * self._scale, gradient * self._scale
 
     def _split(self, z: Floats) -> list[tuple[Shard, Floats]]:
-        q = self.effects.q
-        return [
-            (s, z[q * run.start : q * run.stop])
-            for s, run in zip(self.shards, self.runs, strict=True)
-        ]
+        if len(self.shards) == 1:
+            return [(self.shards[0], z)]
+        ends = np.cumsum([self.effects.q * shard.size for shard in self.shards[:-1]])
+        return list(zip(self.shards, np.split(z, ends), strict=True))
 
     def conditional(self, params: Floats, effects: Floats) -> Floats:
         return np.concatenate([s.conditional(params, b) for s, b in self._split(effects.ravel())])
@@ -261,46 +279,3 @@ class Likelihood:
 
     def sampled_effects(self, params: Floats, z: Floats, rng: np.random.Generator) -> Floats:
         return np.concatenate([s.sampled_effects(params, part, rng) for s, part in self._split(z)])
-
-    @cached_property
-    def _candidates(self) -> Nodes:
-        count = 16 * int(np.clip(self.rank, 1, 8))
-        return Nodes(_normal_pool(self.effects.q), np.full(count, -np.log(count)), 1e-4)
-
-    def draw_effects(self, params: Floats, rng: np.random.Generator) -> Floats:
-        """Draw b given the data, shape (subjects, q), by importance resampling around the mode."""
-        if isinstance(self.effects, DiscreteEffects):
-            nodes = self.effects.nodes(params)
-            return np.concatenate([shard.draw(params, nodes, None, rng) for shard in self.shards])
-        nodes = self._candidates
-        last = len(nodes.points) - len(nodes.log_weights)
-        return np.concatenate(
-            [
-                s.draw(params, nodes, rng.integers(last, size=s.blocks.count), rng)
-                for s in self.shards
-            ]
-        )
-
-
-def totals(
-    records: Records, integration: Integration, rank: int, draws: Floats, cores: int
-) -> Floats:
-    """Return the log-likelihood at each of `draws`, holding only a few shards at once."""
-    nodes = integration.time_nodes or FINE_TIME_NODES
-    breaks, rule = records.breaks(nodes), records.design.effects.rule(integration, rank)
-
-    def total(run: range) -> list[float]:
-        shard = records.shard(run, breaks, nodes, markers=True)[0]
-        return [shard.pointwise(params, rule.nodes(params)).sum() for params in draws]
-
-    return np.sum(spread(total, records.runs(), cores), axis=0)
-
-
-@cache
-def _normal_pool(q: int) -> Floats:
-    """Hold normal numbers, of which each block takes a random stretch. Fresh ones cost more."""
-    pool = aligned(2**15 // q * q).reshape(-1, q, WIDTH)
-    np.random.default_rng(0).standard_normal(out=pool)
-    pool -= pool.mean(axis=0)
-    pool /= pool.std(axis=0)
-    return pool

@@ -16,10 +16,12 @@ from ._errors import SpecificationError, choose
 from ._inference.accuracy import Likelihoods
 from ._inference.maximum import MaximumLikelihood, maximize
 from ._inference.plan import Plan
+from ._inference.pointwise import precisely
 from ._inference.priors import Priors
 from ._inference.sampling import Options, Run, sample
-from ._integration import FINE_TIME_NODES, Integration, check_integration, precise
+from ._integration import FINE_TIME_NODES, Integration, check_integration
 from ._likelihood import Likelihood, Records
+from ._progress import waiting
 from ._results import conditional, convergence, description, predictive, simulation
 from ._results.table import Table
 from ._spec import Discrete, Hazard, Marker, Prior
@@ -52,6 +54,7 @@ class JointModel:
         those who enter are the survivors, so every covariate and trajectory must hold from 0.
     """
 
+    @waiting("Reading the tables")
     def __init__(
         self,
         study: Study,
@@ -197,18 +200,33 @@ class JointModel:
 
         began = time.perf_counter()
         options = Options(draws, tune, chains, cores, target_accept, random_seed, progressbar)
-        return Fit._from_run(
-            self, self._sample(formulation, integration, options), options, began
-        )._warned()
+        run = self._sample(formulation, integration, options)
+        return Fit._from_run(self, run, options, began)._reported(run, progressbar)
 
-    def _sample(self, formulation: str, integration: Integration | None, options: Options) -> Run:
+    @waiting("Preparing the data")
+    def _sample(
+        self,
+        formulation: str,
+        integration: Integration | None,
+        options: Options,
+        priors: Priors | None = None,
+    ) -> Run:
+        """Sample. Given `priors` are taken as they are, and are not widened."""
         design = self._design
         design.refuse_unidentified()
         sampled = len(self.study) * design.effects.q * (formulation == "sampled")
         options.refuse_too_many(len(design.coordinates) + sampled)
-        plan = Plan.make(self._records, self._priors, formulation, integration, options.threads)
+        plan = Plan.make(
+            self._records,
+            priors or self._priors,
+            formulation,
+            integration,
+            options.threads,
+            widen=priors is None,
+        )
         return sample(plan, options)
 
+    @waiting("Building the PyMC model")
     def build(
         self, formulation: str = "auto", *, integration: Integration | None = None
     ) -> "pm.Model":
@@ -217,22 +235,28 @@ class JointModel:
 
         return build(self, Plan.make(self._records, self._priors, formulation, integration, CORES))
 
+    @waiting("Preparing the data")
     def maximize(self, *, integration: Integration | None = None) -> MaximumLikelihood:
         """Maximise the marginal likelihood. Priors are ignored, but splines are penalised."""
         return maximize(self._records, integration)
 
+    @waiting("Integrating the likelihood")
     def log_likelihood(
         self, params: Mapping[str, float], integration: Integration | None = None
     ) -> pd.Series:
         """Return each subject's marginal log-likelihood, with every constant.
 
-        `params` is keyed like the rows of `Fit.summary`.
+        `params` is keyed like the rows of `Fit.summary`. By default each subject's rule is refined
+        until a finer one agrees.
         """
         values = self._design.vector(params)
         check_integration(integration)
         likelihood = self._likelihood(integration.time_nodes if integration else None)
-        rule = likelihood.rule(integration or precise(likelihood.rank))
-        return pd.Series(likelihood.pointwise(values, rule), self.study.ids, name="log_likelihood")
+        if integration is None:
+            result = precisely(self._records, likelihood, values).log_likelihood(values)
+        else:
+            result = likelihood.pointwise(values, likelihood.rule(integration))
+        return pd.Series(result, self.study.ids, name="log_likelihood")
 
     def conditional_log_likelihood(self, params: Mapping[str, float], re: Any) -> pd.DataFrame:
         """Return the terms of each subject's likelihood at given random effects.
@@ -244,6 +268,7 @@ class JointModel:
         """
         return conditional.terms(self, self._design.vector(params), re)
 
+    @waiting("Integrating the likelihood")
     def likelihood_shortcuts(self, params: Mapping[str, float], re: Any = None) -> pd.DataFrame:
         """Return each subject's joint log-likelihood beside two shortcuts that are not it.
 
@@ -252,6 +277,7 @@ class JointModel:
         """
         return conditional.shortcuts(self, self._design.vector(params), re)
 
+    @waiting("Integrating under each rule")
     def check_integration(
         self, params: Mapping[str, float], rules: list[Integration] | None = None
     ) -> Table:
@@ -267,6 +293,7 @@ class JointModel:
         """Tabulate one subject's terms along an `effect`, with the others at their means."""
         return conditional.integrand(self, self._design.vector(params), subject, effect)
 
+    @waiting("Simulating")
     def simulate(
         self,
         params: Mapping[str, float],
@@ -292,6 +319,7 @@ class JointModel:
             self, self._design.vector(params), subjects, visits, censoring, random_seed
         )
 
+    @waiting("Simulating studies")
     def prior_predictive(
         self, draws: int = 100, random_seed: Seed = 0
     ) -> predictive.PredictiveCheck:

@@ -18,8 +18,7 @@ from ._core.blocks import ragged
 from ._core.terms import Rows
 from ._design import Design
 from ._inference.plan import Plan
-from ._inference.priors import Priors, Replacement
-from ._inference.space import unmixing
+from ._inference.priors import Priors, Replacement, unmixing
 from ._integration import Integration
 from ._likelihood import Records
 from ._terms.effects import NormalEffects
@@ -89,8 +88,8 @@ def build(model: "JointModel", plan: Plan) -> pm.Model:
     design, records, integration = model._design, model._records, plan.setting.integration
     variables = design.layout.variables.values()
     with pm.Model(coords={v.dim: list(v.labels) for v in variables if v.dim}) as built:
-        start = plan.space.at(np.zeros(plan.space.size)).rows[0]
-        coordinates, head = _coordinates(design, model._priors, start), design.head
+        start = plan.space.at(plan.whitening.x(np.zeros(plan.space.size))).rows[0]
+        coordinates, head = _coordinates(design, plan.space.priors, start), design.head
         unmix = unmixing(model._priors.coordinates[:head])
         params = pt.concatenate(
             [unmix @ coordinates[:head], model._priors.effects.symbolic(pt, coordinates[head:])]
@@ -108,9 +107,9 @@ def build(model: "JointModel", plan: Plan) -> pm.Model:
         factors = pt.concatenate([params, [1.0], pt.log(pt.abs(params) + 1e-300)])
         for name, marker in design.markers.items():
             _observe(records, marker, records.values[name], params, factors, effects)
-        pm.Potential("events", _events(records, plan.setting.time_nodes, factors, effects))
+        pm.Potential("[events]", _events(records, plan.setting.time_nodes, factors, effects))
         if records.is_truncated:
-            pm.Potential("entry", MarginalLogLikelihood(model, integration, True)(params)[0])  # type: ignore[index]
+            pm.Potential("[entry]", MarginalLogLikelihood(model, integration, True)(params)[0])  # type: ignore[index]
     return built
 
 
@@ -241,7 +240,7 @@ def _observe(
 def _events(records: Records, time_nodes: int, factors: Tensor, effects: Tensor) -> Tensor:
     """Return each subject's log event term: every cause's survival, times the event's hazard."""
     n, breaks = len(records.cohort), records.breaks(time_nodes)
-    units = records.histories(range(n), breaks, time_nodes)
+    units = records.histories(np.arange(n), breaks, time_nodes)
     total = pt.as_tensor(units.log_weight)
     for rows in records.event_rows(units, breaks, time_nodes):
         u = _predictor(rows, units.subject[rows.unit], factors, effects)

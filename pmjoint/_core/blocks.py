@@ -27,6 +27,7 @@ class Nodes(NamedTuple):
     tolerance: float
     rotated: bool = False
     guided: bool = False  # placed by each family's guide, not by its density
+    corrections: Floats = np.empty((0, WIDTH))  # (nodes, WIDTH), added to the log weights
 
 
 def in_every_lane(points: Floats) -> Floats:
@@ -167,6 +168,7 @@ class Blocks:
             nodes.points,
             self._no_offsets if offsets is None else offsets,
             nodes.log_weights,
+            nodes.corrections,
             nodes.tolerance,
             nodes.rotated,
             task,

@@ -55,6 +55,7 @@ def integrate(
     points: Floats,
     offsets: Ints,
     log_weights: Floats,
+    corrections: Floats,
     tolerance: float,
     rotated: bool,
     task: int,
@@ -77,6 +78,8 @@ def integrate(
         See `rows.expand`.
     points, offsets, log_weights : (any, r, WIDTH), (blocks,) and (nodes,)
         A block's nodes start at its offset in `points`.
+    corrections : (any, WIDTH)
+        Empty, or a term of the log weight for each of the `points`.
     tolerance
         If positive, the points are standard normal nodes, and go around the mode, which is found
         to this tolerance. If 0, they are values of b, and their weights are its prior.
@@ -146,12 +149,13 @@ def integrate(
             rotate(work, q, placed, r)
         z = part(table(points), offsets[block] * r, r)
         value += change_variables(work, q)
+        for k in range(nodes):
+            shares[k] = log_weights[k]
+        for k in range(nodes if len(corrections) else 0):
+            shares[k] += table(corrections)[offsets[block] + k]
         if found > 1:
-            place_nodes(work, q, modes, found, z, r, log_weights, slopes, shares)
+            place_nodes(work, q, modes, found, z, r, nodes, slopes, shares)
             z = slopes
-        else:
-            for k in range(nodes):
-                shares[k] = log_weights[k]
         used = nodes * found
         value += sum_nodes(work, q, first, groups, z, r, used, adaptive, task, shares, slopes)
         results[block] = value

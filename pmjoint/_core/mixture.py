@@ -11,7 +11,7 @@ height and curvature of f at mode m. Its tails fall as a power, which keeps the 
 
 from numba.extending import register_jitable
 
-from .._typing import Floats, Ints
+from .._typing import Ints
 from .compilation import routine
 from .lanes import Lanes, Table, any_lane, exp, lanes, log, part, where
 from .layout import FIRST, HIGH, LOADING, LOW, OFFSET, ROBUST, VALUE, WEIGHT, Work
@@ -177,15 +177,15 @@ def place_nodes(
     count: int,
     points: Table,
     r: int,
-    log_weights: Floats,
+    nodes: int,
     placed: Table,
-    placed_weights: Table,
+    log_weights: Table,
 ) -> None:
     """Write a copy of the rule around each of `count` modes, in the z of the first.
 
-    The weights are for a standard normal in z, as `sum_nodes` takes them.
+    `log_weights` starts with the rule's, and takes those of all the `placed` nodes.
     """
-    size, small, nodes = record_size(q), record_size(r), len(log_weights)
+    size, small = record_size(q), record_size(r)
     in_z = part(modes, MODES * size, 1)  # the modes again, on the first r axes of z
     root, hessian = part(work.scratch, q * q, r), part(work.scratch, 2 * q * q, q)
     for m in range(count):
@@ -197,11 +197,13 @@ def place_nodes(
             total = 0.0
             for a in range(q):
                 for c in range(q):
-                    total += work.basis[a, d] * modes[1 + q + a * q + c] * (mode[1 + c] - modes[1 + c])
+                    total += (
+                        work.basis[a, d] * modes[1 + q + a * q + c] * (mode[1 + c] - modes[1 + c])
+                    )
             out[1 + d] = total
             for c in range(r):
                 out[1 + r + d * r + c] = hessian[d, c] if m else 1.0 * (c == d)
-    for m in range(count):
+    for m in range(count - 1, -1, -1):  # the first copy overwrites the rule's own weights
         mode, factor = part(in_z, m * small, 1), part(work.scratch, 0, r)
         for i in range(r * r):
             factor[i] = mode[1 + r + i]
@@ -223,7 +225,7 @@ def place_nodes(
                 total += bump[0] * height
                 own = bump[0] * height if other == m else own
             weight = log_weights[k] + change + log(own / total + 1e-300)
-            placed_weights[m * nodes + k] = where(mode[0], weight, _NONE)
+            log_weights[m * nodes + k] = where(mode[0], weight, _NONE)
 
 
 @register_jitable

@@ -1,6 +1,6 @@
 """The sum over the nodes, and the means taken under it."""
 
-from .._typing import Floats, Ints
+from .._typing import Ints
 from .compilation import routine
 from .lanes import Lanes, Table, exp, lanes, log, part, where
 from .layout import (

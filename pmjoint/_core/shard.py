@@ -49,8 +49,12 @@ class Shard:
         shares = self._combine(values)[1]
         return np.add.reduceat(shares[:, None] * self.blocks.gather(extra), self._starts)
 
+    def log_integrals(self, params: Floats, nodes: Nodes) -> Floats:
+        """Return each subject's log-likelihood before any correction for entry."""
+        return self._combine(self.blocks.run(params, nodes)[0])[0]
+
     def pointwise(self, params: Floats, nodes: Nodes) -> Floats:
-        result = self._combine(self.blocks.run(params, nodes)[0])[0]
+        result = self.log_integrals(params, nodes)
         return result if self.entry is None else result - self.log_entry(params, nodes)
 
     def log_entry(self, params: Floats, nodes: Nodes) -> Floats:

@@ -11,7 +11,7 @@ from .._typing import Floats, Ints
 from .compilation import routine, short_entry_point
 
 # Columns of the table of coordinates, and its kinds of prior.
-LOWER, UPPER, CENTRE, SCALE, PRIOR, A, B, PARENT, COUNTS = range(9)
+LOWER, UPPER, CENTRE, SCALE, PRIOR, A, B, PARENT, COUNTS, SOFTPLUS = range(10)
 ELSEWHERE, NORMAL, LOG_NORMAL, BETA = range(4)
 
 
@@ -40,6 +40,10 @@ def constrain(x: Floats, table: Floats, unmix: Floats) -> tuple[float, Floats]:
             share = 1.0 / (1.0 + math.exp(-x[i] - table[i, CENTRE]))
             value, slope = lower + (upper - lower) * share, (upper - lower) * share * (1 - share)
             bend = 1.0 - 2.0 * share
+        elif table[i, SOFTPLUS]:
+            share = 1.0 / (1.0 + math.exp(-x[i]))
+            value = lower + scale * (max(x[i], 0.0) + math.log1p(math.exp(-abs(x[i]))))
+            slope, bend = scale * share, 1.0 - share
         elif lower > -np.inf or upper < np.inf:
             slope, bend = scale * math.exp(x[i]) * (1.0 if lower > -np.inf else -1.0), 1.0
             value = slope + (lower if lower > -np.inf else upper)

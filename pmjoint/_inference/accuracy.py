@@ -3,21 +3,28 @@
 There are two ladders, of rules over b and of rules over time, and each is checked on its own.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from .._integration import TIME_LADDER, Integration, beyond, check_integration, ladder
-from .._likelihood import Likelihood, Records, totals
+from .._integration import (
+    TIME_LADDER,
+    Integration,
+    check_in_time,
+    check_integration,
+    check_over_effects,
+    ladder,
+)
+from .._likelihood import Likelihood, Records
 from .._terms.effects import NormalEffects, Rule
-from .._threads import spread
+from .._threads import CORES, spread
 from .._typing import Floats
 from .diagnostics import thinned
 
 TOLERANCE = 0.05  # posterior sds by which a finer rule may move a mean
-_FINER = 2  # the rungs between a rule and the one that checks it
 
 
 class Likelihoods:
@@ -90,17 +97,23 @@ class Setting:
 
     def node_check(self) -> tuple[Self, Self]:
         """Return this setting, and the one that shows the error of its rule over b."""
-        if not (self.given and self.needs_nodes):
-            return self, self.climb(_FINER, 0)
-        finer = beyond(self.given, self.likelihood.effects.q, self.likelihood.rank)
-        return self, replace(self, given=replace(finer, time_nodes=self.time_nodes))
+        if not self.needs_nodes:
+            return self, self
+        finer = check_over_effects(
+            self.integration, self.likelihood.effects.q, self.likelihood.rank
+        )
+        return self.fixed_at(self.integration), self.fixed_at(finer)
 
     def time_check(self) -> tuple[Self, Self]:
         """Return a pair that differs only over time, under a cheap and steady rule over b."""
-        probe = ladder(min(self.likelihood.rank, 2))[0]
-        finer = [n for n in TIME_LADDER if n > self.time_nodes][:_FINER] or [self.time_nodes]
-        coarse, fine = (replace(probe, time_nodes=n) for n in (self.time_nodes, finer[-1]))
-        return tuple(replace(self, given=rule, level=0, time_level=0) for rule in (coarse, fine))  # type: ignore[return-value]
+        likelihood = self.likelihood
+        # Under a coarse rule, the error from several modes would pass for one over time.
+        probe = ladder(min(likelihood.rank, 2))[3 if likelihood.is_robust else 0]
+        coarse, fine = self.time_nodes, check_in_time(self.time_nodes)
+        return tuple(self.fixed_at(replace(probe, time_nodes=n)) for n in (coarse, fine))  # type: ignore[return-value]
+
+    def fixed_at(self, integration: Integration) -> Self:
+        return replace(self, given=integration, level=0, time_level=0)
 
 
 def choose(setting: Setting, points: list[Floats], covariance: Floats, cores: int) -> Setting:
@@ -117,8 +130,7 @@ def choose(setting: Setting, points: list[Floats], covariance: Floats, cores: in
         return np.mean([likelihood.gradient(p, rule, cores)[1] for p in points], axis=0)
 
     for check, up in ((Setting.time_check, (0, 1)), (Setting.node_check, (1, 0))):
-        # The top rung is kept back, to check the one below it.
-        while setting.climb(*up) != setting.climb(*up).climb(*up):
+        while setting.climb(*up) != setting:
             coarse, fine = check(setting)
             change = covariance @ (gradient(fine) - gradient(coarse))
             move = np.max(np.abs(change[sd > 0]) / sd[sd > 0])
@@ -142,8 +154,40 @@ class Shift(NamedTuple):
     def rungs(self) -> tuple[int, int]:
         """How far to climb each ladder that shares the blame: one rung, or two if far out."""
         blame = np.minimum(2 * np.array([self.nodes, self.time]), self.both)
-        nodes, time = np.fmin(blame / TOLERANCE, 2)
+        nodes, time = np.fmin(blame / TOLERANCE, 2)  # NaN counts as far out
         return int(nodes), int(time)
+
+
+def _parts(check: Setting, used: Setting) -> Iterator[tuple[Likelihood, Rule]]:
+    """Yield the likelihood under `check`. A large study's new rows come a few shards at a time."""
+    records = check.likelihoods.records
+    if check.time_nodes == used.time_nodes or not records.is_large:
+        yield check.likelihood, check.rule
+        return
+    assert check.given is not None
+    runs, rule = records.runs(), used.likelihood.rule(check.given)
+    for start in range(0, len(runs), CORES):
+        subjects = np.concatenate(runs[start : start + CORES])
+        yield Likelihood(records, check.time_nodes, subjects=subjects), rule
+
+
+def _shift(nodes: Floats, time: Floats) -> Shift:
+    return Shift(*(float(np.abs(each).max()) for each in (nodes, time, nodes + time)))
+
+
+def at_maximum(setting: Setting, params: Floats, covariance: Floats, cores: int) -> Shift:
+    """Check a setting at a maximum, which moves by the covariance times the change in gradient."""
+    sd = np.sqrt(np.diag(covariance))
+
+    def gradient(each: Setting) -> Floats:
+        parts = [part.gradient(params, rule, cores)[1] for part, rule in _parts(each, setting)]
+        return np.sum(parts, axis=0)
+
+    def move(coarse: Setting, fine: Setting) -> Floats:
+        change = np.zeros(len(sd)) if coarse == fine else gradient(fine) - gradient(coarse)
+        return (covariance @ change)[sd > 0] / sd[sd > 0]
+
+    return _shift(move(*setting.node_check()), move(*setting.time_check()))
 
 
 def measure(setting: Setting, draws: Floats, cores: int) -> Shift:
@@ -155,16 +199,13 @@ def measure(setting: Setting, draws: Floats, cores: int) -> Shift:
     scores = (sample - sample.mean(axis=0)) / (sample.std(axis=0) + 1e-300)
 
     def evaluate(each: Setting) -> Floats:
-        records = each.likelihoods.records
-        if each.time_nodes != setting.time_nodes and records.is_large:
-            assert each.given is not None
-            return totals(records, each.given, setting.likelihood.rank, sample, cores)
-        likelihood, rule = each.likelihood, each.rule
-        return np.array(spread(lambda p: likelihood.pointwise(p, rule, 1).sum(), sample, cores))
+        def totals(part: Likelihood, rule: Rule) -> Floats:
+            return np.array(spread(lambda p: part.pointwise(p, rule, 1).sum(), sample, cores))
+
+        return np.sum([totals(*pair) for pair in _parts(each, setting)], axis=0)
 
     def move(coarse: Setting, fine: Setting) -> Floats:
         change = np.zeros(len(sample)) if coarse == fine else evaluate(fine) - evaluate(coarse)
         return (change - change.mean()) @ scores / len(sample)
 
-    nodes, time = move(*setting.node_check()), move(*setting.time_check())
-    return Shift(*(float(np.abs(each).max()) for each in (nodes, time, nodes + time)))
+    return _shift(move(*setting.node_check()), move(*setting.time_check()))

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from .._errors import few
-from .._typing import Floats
+from .._typing import Floats, Ints
 
 MAX_RHAT = 1.01
 ENOUGH_ESS = 400
@@ -39,10 +39,10 @@ class Diagnostics(NamedTuple):
             rhat = array_stats.rhat(halves, chain_axis=0, draw_axis=1)
             return cls(rows, rhat, array_stats.ess(params, chain_axis=0, draw_axis=1), divergences)
 
-    @property
-    def shortfall(self) -> float:
-        """The factor by which the draws are too few for the default aim; 1 or less if they do."""
-        aim = np.array([ENOUGH_ESS if "_baseline" in row else AIMED_ESS for row in self.rows])
+    def shortfall(self, baselines: Ints) -> float:
+        """Return the factor by which the draws are too few, given the `baselines`' positions."""
+        aim = np.full(len(self.rows), AIMED_ESS)
+        aim[baselines] = ENOUGH_ESS
         by_rhat = (np.max(self.rhat) - 1) / (MAX_RHAT - 1)
         return float(np.nan_to_num(max(np.max(aim / np.maximum(self.ess, 1)), by_rhat), nan=2.0))
 

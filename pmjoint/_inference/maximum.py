@@ -1,22 +1,25 @@
 """Maximum likelihood."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtr, ndtri
 
 from .._errors import ConvergenceWarning, few
-from .._integration import Integration, at_least
+from .._integration import Integration, pointwise_rule
 from .._likelihood import Records
+from .._progress import stage
 from .._threads import CORES
-from .accuracy import Setting
-from .bearings import search, settle
+from . import accuracy
+from .accuracy import TOLERANCE, Setting
+from .laplace import Laplace, describe_rivals
+from .pointwise import Pointwise
 from .priors import Priors
-from .space import Space
 
 _TOLERANCE = 0.005  # standard errors from the maximum
+_IN_TOTAL = 3e-4  # the error that a subject may add to the reported log-likelihood
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,13 +46,13 @@ class MaximumLikelihood:
     converged: bool
     report: str
     integration: Integration
+    _tested: list[str]  # zero is no hypothesis for a scale or a baseline
 
     def summary(self, ci_prob: float = 0.95) -> pd.DataFrame:
         """Return estimates, standard errors, Wald intervals, z and two-sided p-values."""
         estimate, se = self.params, self.standard_errors
         margin = ndtri((1 + ci_prob) / 2) * se
-        # Zero is no hypothesis for a scale or a baseline.
-        z = (estimate / se).where(estimate.index.str.contains(r"_coef\[|^re_corr\["))
+        z = (estimate / se).where(estimate.index.isin(self._tested))
         columns = {"lower": estimate - margin, "upper": estimate + margin, "z": z}
         return pd.DataFrame({"estimate": estimate, "se": se, **columns, "p": 2 * ndtr(-z.abs())})
 
@@ -63,22 +66,32 @@ def maximize(records: Records, integration: Integration | None) -> MaximumLikeli
     design.refuse_unidentified()
     priors, setting = Priors.resolve(design, {}), Setting.first(records, integration)
     # The default priors keep the first search away from flat and steep regions.
-    setting, mode = settle(setting, Space(design, priors), 1.0, 0, CORES)
-    space, setting = Space(design, priors, penalties_only=True), setting.on(records)
-    mode = search(setting, space, _TOLERANCE, CORES, mode)
-
-    params, jacobian = space.at(mode.x).params, space.jacobian(mode.x)
-    covariance = jacobian @ mode.covariance @ jacobian.T
-    likelihood = setting.likelihood
-    final = integration or at_least(setting.integration, likelihood.rank)
-    total = float(likelihood.pointwise(params, likelihood.rule(final)).sum())
+    laplace = Laplace.find(setting, priors, 1.0, CORES).refine_quadrature(0)
+    stage("Maximising the likelihood")
+    laplace = replace(laplace, tolerance=_TOLERANCE)
+    laplace = laplace.moved(laplace.space.penalties_only(design), laplace.setting.on(records))
+    shift = 0.0
+    if not _flat(laplace):
+        laplace, shift = _check_integration(laplace)
+    space, setting, mode = laplace.space, laplace.setting, laplace.mode
+    params, covariance, likelihood = laplace.params, laplace.covariance, setting.likelihood
+    if integration is None:
+        first = pointwise_rule(likelihood.rank)
+        total = (
+            Pointwise(records, likelihood, first, params[None], _IN_TOTAL)
+            .log_likelihood(params)
+            .sum()
+        )
+    else:
+        total = likelihood.pointwise(params, setting.rule).sum()
     rows = np.array(design.layout.rows, object)
     kept = ~np.isin(rows, [design.coordinates[i][1] for i in np.flatnonzero(space.unused)])
+    correlations = design.layout.variables.get("re_corr")
+    tested = [*design.regression_coefficients, *(correlations.positions if correlations else ())]
     errors = np.sqrt(np.where(np.diag(covariance) > 0, np.diag(covariance), np.nan))
 
-    # One unit of x is a prior sd, or a factor of e. A far larger error means a flat likelihood.
-    flat = [design.coordinates[i][1] for i in np.flatnonzero(np.diag(mode.covariance) > 100)]
-    converged = mode.is_peak and mode.distance < 10 * _TOLERANCE and not flat
+    flat = [design.coordinates[i][1] for i in _flat(laplace)]
+    converged = mode.is_peak and mode.distance < 10 * _TOLERANCE and not flat and shift <= TOLERANCE
     report = f"{'Converged' if converged else 'Not converged'} after {mode.evaluations} evaluations"
     report += f" of the final rule, {mode.distance:.1g} standard errors from the maximum."
     if flat:
@@ -87,14 +100,36 @@ def maximize(records: Records, integration: Integration | None) -> MaximumLikeli
         )
     elif not mode.is_peak:
         report += " The curvature is not that of a maximum."
-    if not converged:
-        warnings.warn(report, ConvergenceWarning, stacklevel=3)
+    if not shift <= TOLERANCE:
+        report += f" A finer integration would move an estimate by {shift:.2f} standard errors."
+    if laplace.rivals:
+        report += f" {describe_rivals(laplace.rivals)}"
+    doubts = [text for marker in design.markers.values() for text in marker.outliers]
+    report = " ".join([report, *doubts])
+    if not converged or laplace.rivals or doubts:
+        warnings.warn(report, ConvergenceWarning, stacklevel=4)
     return MaximumLikelihood(
         pd.Series(params[kept], rows[kept], name="estimate"),
         pd.Series(errors[kept], rows[kept], name="se"),
         pd.DataFrame(covariance[np.ix_(kept, kept)], rows[kept], rows[kept]),
-        total,
+        float(total),
         converged,
         report,
         setting.integration,
+        rows[tested].tolist(),
     )
+
+
+def _flat(laplace: Laplace) -> list[int]:
+    # One unit of x is a prior sd, or a factor of e. A far larger error means a flat likelihood.
+    return np.flatnonzero(np.diag(laplace.mode.covariance) > 100).tolist()
+
+
+def _check_integration(laplace: Laplace) -> tuple[Laplace, float]:
+    """Refine the rules at the maximum itself, and return how far finer ones would move it."""
+    while True:
+        setting = laplace.setting
+        shift = accuracy.at_maximum(setting, laplace.params, laplace.covariance, CORES)
+        if (finer := setting.climb(*shift.rungs)) == setting:
+            return laplace, shift.both
+        laplace = laplace.moved(setting=finer)

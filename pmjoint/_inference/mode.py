@@ -16,6 +16,7 @@ type LogDensity = Callable[[Floats], tuple[float, Floats]]
 
 _ROUNDS = 12
 _STEP = 0.01  # of finite differences, in sds
+_FAILED = 1e100
 _NO_GRADIENT = np.empty(0)
 
 
@@ -52,42 +53,58 @@ class Mode:
         return full
 
 
+class _Objective:
+    """The negative log density at x + root @ step, which moves only the `free` coordinates."""
+
+    def __init__(self, density: LogDensity, space: Space, x: Floats, subjects: int) -> None:
+        self.density, self.x, self.calls = density, x.copy(), 0
+        self.free = np.setdiff1d(np.flatnonzero(~space.unused), list(space.smoothed))
+        self.root = np.eye(len(self.free)) / np.sqrt(subjects)
+
+    def __call__(self, step: Floats) -> tuple[float, Floats]:
+        self.calls += 1
+        moved = self.x.copy()
+        moved[self.free] += self.root @ step
+        with np.errstate(all="ignore"):
+            value, gradient = self.density(moved)
+        if not np.isfinite(value + gradient.sum()):
+            return _FAILED, np.zeros(len(self.free))
+        return -value, -self.root.T @ gradient[self.free]
+
+    def descend(self, tolerance: float, steps: int) -> tuple[float, float]:
+        """Move x by L-BFGS, and return the new log density and the length of the move."""
+        options = {"maxiter": steps, "gtol": tolerance, "ftol": 0, "maxcor": 40}
+        origin = np.zeros(len(self.free))
+        found = minimize(self, origin, jac=True, method="L-BFGS-B", options=options)
+        self.x[self.free] += self.root @ found.x
+        return -found.fun, float(np.linalg.norm(found.x))
+
+
+def rough_maximum(
+    density: LogDensity, space: Space, subjects: int, x: Floats
+) -> tuple[float, Floats]:
+    """Climb from x, without measuring any curvature. Return the height, and the place."""
+    objective = _Objective(density, space, x, subjects)
+    return objective.descend(0.05, 150)[0], objective.x
+
+
 def find_mode(
-    density: LogDensity, space: Space, subjects: int, tolerance: float, start: Mode | None = None
+    density: LogDensity, space: Space, subjects: int, tolerance: float, start: Mode | Floats | None
 ) -> Mode:
     """Alternate L-BFGS with finite-difference curvature, which rescales the next round."""
-    free = np.setdiff1d(np.flatnonzero(~space.unused), list(space.smoothed))
-    x, root, calls = np.zeros(space.size), np.eye(len(free)) / np.sqrt(subjects), 0
-    if start is not None:
-        x = start.x.copy()
+    first = start.x if isinstance(start, Mode) else np.zeros(space.size) if start is None else start
+    objective = _Objective(density, space, first, subjects)
+    x, free, root = objective.x, objective.free, objective.root
+    if isinstance(start, Mode):
         root = np.linalg.cholesky(start.covariance[np.ix_(free, free)] + 1e-12 * root**2)
-
-    def objective(step: Floats) -> tuple[float, Floats]:
-        nonlocal calls
-        calls += 1
-        moved = x.copy()
-        moved[free] += root @ step
-        with np.errstate(all="ignore"):
-            value, gradient = density(moved)
-        if not np.isfinite(value + gradient.sum()):
-            return 1e100, np.zeros(len(free))
-        return -value, -root.T @ gradient[free]
-
     origin = np.zeros(len(free))
-    if objective(origin)[0] == 1e100:
+    if objective(origin)[0] == _FAILED:
         raise SpecificationError("The log density is not finite at the start. Check the priors.")
     drift, is_peak = np.inf, False  # sds from where the curvature was last measured
     for attempt in range(_ROUNDS):
-        is_rough = attempt == 0 and start is None
-        options = {
-            "maxiter": 40,
-            "gtol": 0.3 if is_rough else tolerance / 10,
-            "ftol": 0,
-            "maxcor": 40,
-        }
-        found = minimize(objective, origin, jac=True, method="L-BFGS-B", options=options)
-        x[free] += root @ found.x
-        slope, drift = objective(origin)[1], drift + np.linalg.norm(found.x)
+        objective.root, is_rough = root, attempt == 0 and not isinstance(start, Mode)
+        drift += objective.descend(0.3 if is_rough else tolerance / 10, 40)[1]
+        slope = objective(origin)[1]
         if drift > 0.2 + 2 * tolerance or np.linalg.norm(slope) > tolerance:
             steps = _STEP * np.eye(len(free))
             curvature = np.array([objective(step)[1] - slope for step in steps]) / _STEP
@@ -108,7 +125,7 @@ def find_mode(
             change = space.at(x).rows[0, parent] ** -2 - before**-2
             sizes, axes = np.linalg.eigh(np.eye(len(free)) + change * shrunk.T @ shrunk)
             root = root @ (axes / np.sqrt(np.maximum(sizes, min(1, 1 + change * before**2))))
-    return Mode(x, free, root, smoothing, distance, is_peak, calls)
+    return Mode(x, free, root, smoothing, distance, is_peak, objective.calls)
 
 
 def _smoothing(space: Space, x: Floats, parent: int, root: Floats) -> Smoothing:

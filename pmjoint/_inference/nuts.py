@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from .._imports import quickly
-from .._typing import Floats
+from .._typing import Bools, Floats
 from .mode import LogDensity
 
 MAX_DEPTH = 10
@@ -42,6 +42,7 @@ class Chains:
     z: Floats  # (chains, draws, dimensions)
     statistics: dict[str, Any]  # each (chains, draws)
     interrupted: bool = False
+    error: Exception | None = None  # what the log density raised, which interrupted them
 
     @property
     def divergences(self) -> int:
@@ -49,9 +50,29 @@ class Chains:
 
     def then(self, more: Self) -> Self:
         if len(more.z) < len(self.z):  # interrupted before every chain had gone on
-            return type(self)(self.z, self.statistics, True)
+            return type(self)(self.z, self.statistics, True, more.error)
         statistics = {k: np.hstack([v, more.statistics[k]]) for k, v in self.statistics.items()}
-        return type(self)(np.concatenate([self.z, more.z], axis=1), statistics, more.interrupted)
+        z = np.concatenate([self.z, more.z], axis=1)
+        return type(self)(z, statistics, more.interrupted, more.error)
+
+    @property
+    def sound(self) -> Bools:
+        """Mark the draws before each chain's first divergence, shape (chains, draws)."""
+        return np.cumsum(self.statistics["diverging"], axis=1) == 0
+
+    def mended(self, more: Self) -> Self:
+        """Replace each chain's draws from its first divergence on by those of `more`."""
+        if more.interrupted:
+            return type(self)(self.z, self.statistics, True, more.error)
+        gaps = ~self.sound
+
+        def fill(old: Any, new: Any) -> Any:
+            filled = old.copy()
+            filled[gaps] = new.reshape(-1, *new.shape[2:])[: gaps.sum()]
+            return filled
+
+        statistics = {k: fill(v, more.statistics[k]) for k, v in self.statistics.items()}
+        return type(self)(fill(self.z, more.z), statistics)
 
 
 @cache
@@ -73,11 +94,21 @@ def run(
     progressbar: bool,
 ) -> Chains:
     """Sample a nearly standard normal density. An interrupt may leave fewer chains, or none."""
-    nutpie = library()
+    nutpie, errors = library(), []
+
+    def guarded(z: Floats) -> tuple[float, Floats]:
+        # An exception would poison nutpie's locks. So it runs on to the end, on draws marked NaN.
+        if not errors:
+            try:
+                return density(z)
+            except Exception as error:
+                errors.append(error)
+        return -0.5 * z @ z, -z
+
     model = nutpie.compiled_pyfunc.from_pyfunc(
         size,
-        lambda: density,
-        lambda *seeds: lambda z: {"z": z.copy()},
+        lambda: guarded,
+        lambda *seeds: lambda z: {"z": z * np.nan if errors else z.copy()},
         [np.dtype(float)],
         [(size,)],
         ["z"],
@@ -96,8 +127,9 @@ def run(
         save_warmup=False,
         **(_BRISK if pace.is_brisk else {}),
     )
-    if "z" not in trace["posterior"] or not trace["posterior"]["z"].size:
-        return Chains(np.empty((0, 0, size)), {}, True)
+    error = errors[0] if errors else None
+    if "z" not in trace["posterior"] or not trace["posterior"]["z"].count():
+        return Chains(np.empty((0, 0, size)), {}, True, error)
     z = trace["posterior"]["z"].to_numpy()
     # Interrupted chains differ in length. Keep the rectangle that holds the most draws.
     lengths = (~np.isnan(z[:, :, 0])).sum(axis=1)
@@ -106,4 +138,4 @@ def run(
     found = trace["sample_stats"]
     statistics = {new: found[old].to_numpy()[kept, :length] for old, new in _STATISTICS.items()}
     statistics["reached_max_treedepth"] = statistics["tree_depth"] >= MAX_DEPTH
-    return Chains(z[kept, :length], statistics, (len(kept), length) != (chains, draws))
+    return Chains(z[kept, :length], statistics, (len(kept), length) != (chains, draws), error)

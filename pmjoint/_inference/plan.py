@@ -12,7 +12,7 @@ from .._likelihood import Records
 from .._terms.effects import DiscreteEffects
 from .._typing import Floats
 from .accuracy import Setting
-from .bearings import search, settle
+from .laplace import Laplace
 from .mode import LogDensity, Whitening
 from .priors import Priors
 from .space import Space
@@ -37,6 +37,7 @@ class Plan:
     whitening: Whitening
     is_sampled: bool
     may_sample: bool  # the choice of formulation is ours
+    rivals: tuple[float, ...]  # see `Laplace`
 
     @classmethod
     def make(
@@ -46,7 +47,9 @@ class Plan:
         formulation: str,
         integration: Integration | None,
         cores: int,
+        widen: bool = True,
     ) -> Self:
+        """Unless told not to `widen`, this widens default priors that overrule the data."""
         choose(dict.fromkeys(["auto", "marginal", "sampled"]), formulation, "formulation")
         effects = records.design.effects
         is_discrete = isinstance(effects, DiscreteEffects)
@@ -54,17 +57,22 @@ class Plan:
             raise SpecificationError(
                 "Discrete random effects are summed exactly. Use formulation='marginal'."
             )
-        space, setting = Space(records.design, priors), Setting.first(records, integration)
+        setting = Setting.first(records, integration)
         is_small = len(records.cohort) * effects.q <= MAX_SAMPLED
         may_sample = formulation == "auto" and is_small and not is_discrete and not integration
         is_sampled = formulation == "sampled" or (may_sample and _is_dear(setting))
         if is_sampled:
             setting = setting.for_sampled_effects()
-        setting, mode = settle(setting, space, _TOLERANCE, 4 if is_small else 1, cores)
+        laplace = Laplace.find(setting, priors, _TOLERANCE, cores)
+        laplace = laplace.refine_quadrature(4 if is_small else 1)
         if records.is_large:
-            setting = setting.on(records)
-            mode = search(setting, space, _TOLERANCE, cores, mode)
-        return cls(space, setting, Whitening(mode, space), is_sampled, may_sample).refined(setting)
+            laplace = laplace.moved(setting=laplace.setting.on(records))
+        laplace = (laplace.widen_priors() if widen else laplace).straighten_scales()
+        space, setting = laplace.space, laplace.setting
+        whitening = Whitening(laplace.mode, space)
+        return cls(space, setting, whitening, is_sampled, may_sample, laplace.rivals).refined(
+            setting
+        )
 
     def refined(self, setting: Setting) -> Self:
         """Move to this setting, or if it has too many nodes, to the sampled formulation."""

@@ -58,12 +58,37 @@ class Replacement(NamedTuple):
             raise SpecificationError(f"The prior for {self.key!r} is not valid: {error}") from None
 
 
+def mixing(coordinates: list[Coordinate]) -> Floats:
+    """Return the matrix that takes parameters to their coordinates."""
+    matrix = np.zeros((len(coordinates),) * 2)
+    for i, coordinate in enumerate(coordinates):
+        for j, weight in (coordinate.combination or {i: 1.0}).items():
+            matrix[i, j] = weight
+    return matrix
+
+
+def unmixing(coordinates: list[Coordinate]) -> Floats:
+    matrix = mixing(coordinates)
+    try:
+        inverse = np.linalg.inv(matrix)
+    except np.linalg.LinAlgError:
+        raise SpecificationError(
+            "The priors leave some baseline coefficients without one."
+        ) from None
+    # Rounding must not leak other coordinates into a parameter that is its own.
+    own = [i for i, coordinate in enumerate(coordinates) if coordinate.combination is None]
+    inverse[own] = matrix[own]
+    return inverse
+
+
 @dataclass(frozen=True, eq=False)
 class Priors:
     coordinates: list[Coordinate]
     replacements: list[Replacement]
     defaults: list[Coordinate]
     effects: Effects  # maps the last coordinates to the parameters of the effects
+    adjustable: Ints  # coordinates whose prior is a default, and is not there to smooth
+    weights: Floats  # the power to which each default is raised; below 1, it is wider
 
     @classmethod
     def resolve(cls, design: Design, given: Mapping[str, Prior]) -> Self:
@@ -107,7 +132,34 @@ class Priors:
                 coordinates[i] = new._replace(
                     note=note, combination=combination, lower=lower, upper=upper
                 )
-        return cls(coordinates, replacements, defaults, effects)
+        smoothing = {c.smoothed_by for c in defaults}
+        adjustable = [
+            i
+            for i, (c, default) in enumerate(zip(coordinates, defaults, strict=True))
+            if c is default and c.smoothed_by < 0 and i not in smoothing
+        ]
+        weights = np.ones(len(defaults))
+        return cls(coordinates, replacements, defaults, effects, np.array(adjustable, int), weights)
+
+    def widened(self, weights: Floats) -> Self:
+        coordinates = list(self.coordinates)
+        for i in self.adjustable:
+            c, weight = self.defaults[i], weights[i]
+            if c.distribution == "Beta":
+                coordinates[i] = c._replace(a=1 + weight * (c.a - 1), b=1 + weight * (c.b - 1))
+            else:
+                coordinates[i] = c._replace(b=c.b / np.sqrt(weight))
+        return replace(self, coordinates=coordinates, weights=weights)
+
+    def head_coordinates(self, params: Floats) -> Floats:
+        """Turn the parameters before those of the effects, shape (..., head), into coordinates."""
+        return params @ mixing(self.coordinates[: params.shape[-1]]).T
+
+    def coordinates_of(self, params: Floats) -> Floats:
+        """Turn parameters (draws, parameters) into coordinates (draws, coordinates)."""
+        tail = self.effects.coordinates_of(params)
+        head = len(self.coordinates) - tail.shape[1]
+        return np.hstack([self.head_coordinates(params[:, :head]), tail])
 
     def describe(self, design: Design) -> list[tuple[str, str]]:
         """List each variable's priors. A row is named only where it differs from the rest."""

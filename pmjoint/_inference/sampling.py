@@ -1,12 +1,13 @@
 """Samples until the checks pass: more care for divergences, finer rules, and more draws."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from .._errors import SpecificationError, check_count
+from .._progress import stage
 from .._threads import CORES, spread
 from .._typing import Floats, Seed
 from . import accuracy, nuts
@@ -69,14 +70,14 @@ class Run:
     seed: int = 0  # for what is drawn afterwards
 
     @property
-    def is_hasty(self) -> bool:
-        """Whether its pace was too fast: it diverged, or was brisk and mixed badly."""
-        worth = np.min(self.diagnostics.ess) / self.params[..., 0].size  # of one draw
-        return self.chains.divergences > 0 or (self.pace.is_brisk and not worth > _LEAST_WORTH)
+    def is_stuck(self) -> bool:
+        """Whether it was brisk, and mixed badly."""
+        ess_per_draw = np.min(self.diagnostics.ess) / self.params[..., 0].size
+        return self.pace.is_brisk and not ess_per_draw > _LEAST_WORTH
 
 
 def sample(plan: Plan, options: Options) -> Run:
-    """Sample. An interrupt ends it early, and is raised again only if there is nothing to keep."""
+    """Sample. An interrupt or an error ends it early, and is raised only if no draws are left."""
     rng, began, run = np.random.default_rng(options.random_seed), time.perf_counter(), None
     try:
         for attempt in _attempts(plan, options, rng):
@@ -88,11 +89,12 @@ def sample(plan: Plan, options: Options) -> Run:
             ):
                 run = attempt
             if attempt.chains.interrupted:
-                raise KeyboardInterrupt
-    except KeyboardInterrupt:
+                raise attempt.chains.error or KeyboardInterrupt
+    except (KeyboardInterrupt, Exception) as stop:
         if run is None:
             raise
-        run = replace(run, chains=replace(run.chains, interrupted=True))
+        error = stop if isinstance(stop, Exception) else None
+        run = replace(run, chains=replace(run.chains, interrupted=True, error=error))
     assert run is not None
     run = replace(run, seconds=time.perf_counter() - began, seed=int(rng.integers(2**63)))
     return replace(run, effects=_effects(run, rng, options.threads))
@@ -104,29 +106,44 @@ def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterato
         paces = [(options.target_accept, False)]
     else:
         paces = list(_PACES[1:] if plan.has_long_tail(options.threads) else _PACES)
-    run = None
+    run, baselines = None, plan.setting.likelihoods.records.design.baseline_coefficients
 
-    def draw(count: int) -> Run:
+    def draw(count: int, join: Callable[[nuts.Chains], nuts.Chains] = lambda new: new) -> Run:
         accept, is_brisk = paces[0]
         tune = options.tune or (80 if is_brisk else 250 if plan.is_sampled else 150)
-        return _draw(plan, options, nuts.Pace(tune, accept, is_brisk), count, rng, run)
+        return _draw(plan, options, nuts.Pace(tune, accept, is_brisk), count, rng, join)
 
+    def say(doing: str) -> None:
+        stage(doing, at_once=options.progressbar)
+
+    stage("Sampling")
     while True:
         if run is None:
             yield (run := draw(options.draws or _DRAWS))
         shift = accuracy.measure(plan.setting, run.params, options.threads)
         yield replace(run, shift=shift.both)
-        finer, slower = plan.setting.climb(*shift.rungs), run.is_hasty and len(paces) > 1
-        if finer != plan.setting or slower:
+        finer, divergences = plan.setting.climb(*shift.rungs), run.chains.divergences
+        slower = (run.is_stuck or divergences > 0) and len(paces) > 1
+        paces = paces[1:] if slower else paces
+        if finer != plan.setting:
+            say(f"Sampling again: a finer integration would move a mean by {shift.both:.2f} sd")
             plan, run = plan.refined(finer), None
-            paces = paces[1:] if slower else paces
-            continue
-        done, shortfall = run.params.shape[1], run.diagnostics.shortfall
-        most = min(_MOST_DRAWS, MAX_VALUES // (options.chain_count * plan.size))
-        more = min(int(done * np.clip(1.2 * shortfall - 1, 0.3, 2)), most - done)
-        if options.draws or shortfall <= 1 or more < 100 or run.chains.divergences:
-            return
-        yield (run := draw(more))
+        elif slower and run.is_stuck:
+            say("Sampling again with shorter steps, as the chains mixed badly")
+            run = None
+        elif slower:
+            # What came before a divergence is sound. Had the steps been far too long, it is little.
+            lost = int((~run.chains.sound).sum())
+            say(f"Redrawing {lost:,} draws with shorter steps, after {divergences} divergence(s)")
+            yield (run := draw(-(-lost // options.chain_count), run.chains.mended))
+        else:
+            done, shortfall = run.params.shape[1], run.diagnostics.shortfall(baselines)
+            most = min(_MOST_DRAWS, MAX_VALUES // (options.chain_count * plan.size))
+            more = min(int(done * np.clip(1.2 * shortfall - 1, 0.3, 2)), most - done)
+            if options.draws or shortfall <= 1 or more < 100 or divergences:
+                return
+            say(f"Drawing {more:,} more in each chain, for a larger effective sample")
+            yield (run := draw(more, run.chains.then))
 
 
 def _draw(
@@ -135,16 +152,17 @@ def _draw(
     pace: nuts.Pace,
     draws: int,
     rng: np.random.Generator,
-    before: Run | None,
+    join: Callable[[nuts.Chains], nuts.Chains],
 ) -> Run:
-    """Run the chains, and append them to any that came `before`."""
+    """Run the chains, and `join` them to any that came before."""
     count, cores, seed = options.chain_count, options.threads, int(rng.integers(2**63))
     # With fewer chains than cores, each gradient is spread over them instead.
     density = plan.density(cores if count < cores else 1)
-    chains = nuts.run(density, plan.size, count, draws, pace, cores, seed, options.progressbar)
-    chains = chains if before is None else before.chains.then(chains)
+    chains = join(
+        nuts.run(density, plan.size, count, draws, pace, cores, seed, options.progressbar)
+    )
     if not chains.z.size:
-        raise KeyboardInterrupt
+        raise chains.error or KeyboardInterrupt
     params, rows = plan.params(chains.z), plan.setting.likelihoods.records.design.layout.rows
     diagnostics = Diagnostics.of(params, rows, chains.divergences)
     return Run(plan, chains, params, diagnostics, pace)

@@ -4,17 +4,17 @@ x maps into each coordinate's bounds, and the coordinates unmix into the paramet
 sensible start, and one unit is about a default prior's sd.
 """
 
+import copy
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from .._core import transforms as tr
 from .._design import Design
-from .._errors import SpecificationError
 from .._terms.parameters import Coordinate
 from .._typing import Floats, Ints
-from .priors import Priors
+from .priors import Priors, unmixing
 
 _KINDS = {"Normal": tr.NORMAL, "HalfNormal": tr.NORMAL, "LogNormal": tr.LOG_NORMAL, "Beta": tr.BETA}
 
@@ -25,35 +25,10 @@ class Point(NamedTuple):
     rows: Floats  # see `transforms.constrain`
 
 
-def mixing(coordinates: list[Coordinate]) -> Floats:
-    """Return the matrix that takes parameters to their coordinates."""
-    matrix = np.zeros((len(coordinates),) * 2)
-    for i, coordinate in enumerate(coordinates):
-        for j, weight in (coordinate.combination or {i: 1.0}).items():
-            matrix[i, j] = weight
-    return matrix
-
-
-def unmixing(coordinates: list[Coordinate]) -> Floats:
-    matrix = mixing(coordinates)
-    try:
-        inverse = np.linalg.inv(matrix)
-    except np.linalg.LinAlgError:
-        raise SpecificationError(
-            "The priors leave some baseline coefficients without one."
-        ) from None
-    # Rounding must not leak other coordinates into a parameter that is its own.
-    own = [i for i, coordinate in enumerate(coordinates) if coordinate.combination is None]
-    inverse[own] = matrix[own]
-    return inverse
-
-
 class Space:
-    """With `penalties_only`, nothing but the smoothing of splines counts as a prior."""
-
-    def __init__(self, design: Design, priors: Priors, penalties_only: bool = False) -> None:
+    def __init__(self, design: Design, priors: Priors) -> None:
         coordinates, defaults, head = priors.coordinates, priors.defaults, design.head
-        self._effects, self.size = priors.effects, len(coordinates)
+        self.priors, self._effects, self.size = priors, priors.effects, len(coordinates)
         self._unmix, self._others = unmixing(coordinates[:head]), priors.compile_others()
         start, spread = _starts(defaults), np.array([c.b for c in defaults])
         # What the defaults imply for each parameter guides where to start under a user's prior.
@@ -79,15 +54,39 @@ class Space:
             int(p): np.flatnonzero(parents == p) for p in np.unique(parents[parents >= 0])
         }
         self.unused = np.zeros(self.size, bool)  # coordinates that nothing depends on
-        if penalties_only:
-            self._table[:, tr.COUNTS] = 0
-            for cause in design.causes.values():
-                for at in cause.at if cause.baseline.default_knots else ():
-                    if cause.baseline.is_penalised:
-                        self._table[[at[-1], *self.smoothed.get(at[-1], ())], tr.COUNTS] = 1
-                    else:
-                        self.unused[at[-1]] = True
-                        self.smoothed.pop(at[-1], None)
+        has_floor = np.isfinite(self._table[:, tr.LOWER]) & np.isinf(self._table[:, tr.UPPER])
+        self.scales = has_floor & [c.distribution == "HalfNormal" for c in defaults]  # sds
+
+    def _copy(self) -> Self:
+        space = copy.copy(self)
+        space._table, space.smoothed = self._table.copy(), dict(self.smoothed)
+        return space
+
+    def widened(self, weights: Floats) -> Self:
+        """Return the same x, under default priors with these `Priors.weights`."""
+        space = self._copy()
+        space.priors = self.priors.widened(weights)
+        space._table[:, [tr.A, tr.B]] = [(c.a, c.b) for c in space.priors.coordinates]
+        return space
+
+    def straightened(self, knees: Floats) -> Self:
+        """Make each scale with a knee above 0 linear in x past that knee."""
+        space, chosen = self._copy(), knees > 0
+        space._table[chosen, tr.SCALE], space._table[chosen, tr.SOFTPLUS] = knees[chosen], 1
+        return space
+
+    def penalties_only(self, design: Design) -> Self:
+        """Return the same x, with nothing but the smoothing of splines as a prior."""
+        space = self._copy()
+        space._table[:, tr.COUNTS], space.unused = 0, self.unused.copy()
+        for cause in design.causes.values():
+            for at in cause.at if cause.baseline.default_knots else ():
+                if cause.baseline.is_penalised:
+                    space._table[[at[-1], *self.smoothed.get(at[-1], ())], tr.COUNTS] = 1
+                else:
+                    space.unused[at[-1]] = True
+                    space.smoothed.pop(at[-1], None)
+        return space
 
     def at(self, x: Floats) -> Point:
         log_prior, rows = tr.constrain(x, self._table, self._unmix)
@@ -102,9 +101,20 @@ class Space:
         lower, upper, centre, scale = self._table[:, : tr.SCALE + 1].T
         with np.errstate(all="ignore"):
             above, below = np.log(coordinates - lower), np.log(upper - coordinates)
+            knees = (coordinates - lower) / scale
             return np.select(
-                [np.isfinite(lower) & np.isfinite(upper), np.isfinite(lower), np.isfinite(upper)],
-                [above - below - centre, above - np.log(scale), below - np.log(scale)],
+                [
+                    self._table[:, tr.SOFTPLUS] > 0,
+                    np.isfinite(lower) & np.isfinite(upper),
+                    np.isfinite(lower),
+                    np.isfinite(upper),
+                ],
+                [
+                    knees + np.log(-np.expm1(-knees)),
+                    above - below - centre,
+                    above - np.log(scale),
+                    below - np.log(scale),
+                ],
                 (coordinates - centre) / scale,
             )
 
@@ -173,4 +183,5 @@ def _row(c: Coordinate, start: float, spread: float) -> list[float]:
         c.b,
         c.smoothed_by,
         1.0,
+        0.0,
     ]

@@ -9,10 +9,10 @@ from .._core import layout as slots
 from .._core.shard import Shard
 from .._core.terms import Rows, factors
 from .._errors import SpecificationError, choose, few
-from .._integration import FINE_TIME_NODES, precise
+from .._inference.pointwise import precisely
+from .._integration import FINE_TIME_NODES
 from .._likelihood import Likelihood, Records
 from .._terms.effects import NormalEffects
-from .._threads import CORES
 from .._typing import Floats
 from .table import Table
 
@@ -73,12 +73,9 @@ def terms(model: "JointModel", params: Floats, re: Any) -> pd.DataFrame:
         "prior": design.effects.log_density(params, effects),
     }
     if events.has_entry:
-        columns["entry"] = events.by_subject(
-            Shard.log_entry, params, events.rule(precise(events.rank)), CORES
-        )
+        columns["entry"] = precisely(records, events, params).by_subject(Shard.log_entry, params)
     breaks, at_end, totals = records.breaks(FINE_TIME_NODES), [], []
-    for run in records.runs():
-        subject = np.array(run)
+    for subject in records.runs():
         end = records.outcomes.end[subject]
         at_end.append(
             [
@@ -99,21 +96,15 @@ def terms(model: "JointModel", params: Floats, re: Any) -> pd.DataFrame:
 
 
 def shortcuts(model: "JointModel", params: Floats, re: Any) -> pd.DataFrame:
-    joint, (markers, events) = model._likelihood(None), _halves(model._records)
-    rule = joint.rule(precise(joint.rank))
-    effects = (
-        joint.by_subject(Shard.means, params, rule, CORES)
-        if re is None
-        else _read_effects(model, re)
-    )
+    records = model._records
+    joint, (markers, events) = precisely(records, model._likelihood(None), params), _halves(records)
+    effects = joint.by_subject(Shard.means, params) if re is None else _read_effects(model, re)
     plug_in = markers.conditional(params, effects) + events.conditional(params, effects)
-    separate = sum(
-        half.pointwise(params, half.rule(precise(half.rank))) for half in (markers, events)
-    )
+    halves = (records.without_events(), markers), (records, events)
+    separate = sum(precisely(*half, params).log_likelihood(params) for half in halves)
     columns = {
-        "joint": joint.pointwise(params, rule),
-        "plug_in (not the likelihood)": plug_in
-        - joint.by_subject(Shard.log_entry, params, rule, CORES),
+        "joint": joint.log_likelihood(params),
+        "plug_in (not the likelihood)": plug_in - joint.by_subject(Shard.log_entry, params),
         "separate (not the likelihood)": separate,
     }
     return pd.DataFrame(columns, model.study.ids)
@@ -129,7 +120,7 @@ def integrand(model: "JointModel", params: Floats, subject: Any, effect: str | N
     d = choose({label: d for d, label in enumerate(labels)}, effect or labels[0], "effect")
     records = Records.of(design, model.study.select([subject]))
     joint, (markers, events) = Likelihood(records, FINE_TIME_NODES), _halves(records)
-    mean = joint.by_subject(Shard.means, params, joint.rule(precise(joint.rank)), 1)[0]
+    mean = precisely(records, joint, params).by_subject(Shard.means, params)[0]
     reach = max(3 * np.linalg.norm(design.effects.root(params)[d]), 1.3 * abs(mean[d]))
     # The second grid resolves a peak far narrower than the prior.
     grid = np.union1d(

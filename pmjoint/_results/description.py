@@ -61,4 +61,4 @@ def describe_fit(fit: "Fit") -> str:
         f"Largest R-hat {np.max(checks.rhat):.3f}, lowest bulk ESS {np.min(checks.ess):,.0f}, "
         f"{checks.divergences} divergences",
     ]
-    return "\n".join(lines + (fit.problems or ["All checks passed."]))
+    return "\n".join(lines + (fit.problems or ["All checks passed."]) + fit.notes)

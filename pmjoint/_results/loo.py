@@ -25,11 +25,11 @@ def loo(fit: "Fit", target: str, options: dict[str, Any]) -> Any:
     if "log_likelihood" in fit.idata.children:
         values = fit.idata["log_likelihood"]["joint"].to_numpy()
     else:
-        values = posterior.pointwise(fit._likelihood, fit.integration, fit._params, CORES)
+        values = posterior.pointwise(fit._pointwise, fit._params, CORES)
     if target == "events":
         before = model._records.without_events(model._records.outcomes.entry)
-        markers = Likelihood(before, fit._likelihood.time_nodes)
-        values = values - posterior.pointwise(markers, fit.integration, fit._params, CORES)
+        markers = fit._checked(before, Likelihood(before, fit._likelihood.time_nodes))
+        values = values - posterior.pointwise(markers, fit._params, CORES)
     groups = {
         "posterior": fit.idata["posterior"].to_dataset()[list(model._design.layout.variables)],
         "log_likelihood": posterior.by_subject(model, values).to_dataset(name=target),

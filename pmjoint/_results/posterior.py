@@ -7,9 +7,9 @@ import xarray as xr
 
 from .._design import Design
 from .._errors import SpecificationError
+from .._inference.effects import EffectSampler
+from .._inference.pointwise import Pointwise
 from .._inference.sampling import MAX_VALUES, Run
-from .._integration import Integration, at_least
-from .._likelihood import Likelihood
 from .._threads import split, spread
 from .._typing import Floats, Seed
 
@@ -93,27 +93,32 @@ def _each_draw(
     return out.reshape(*params.shape[:-1], *shape)
 
 
-def pointwise(likelihood: Likelihood, used: Integration, params: Floats, cores: int) -> Floats:
-    """Return log L_i, shape (..., subjects). Errors cancel in sampling, so this is finer."""
-    rule = likelihood.rule(at_least(used, likelihood.rank))
-    size = sum(map(len, likelihood.runs))
-    return _each_draw(lambda p, _: likelihood.pointwise(p, rule, 1), params, (size,), cores)
+def pointwise(likelihood: Pointwise, params: Floats, cores: int) -> Floats:
+    """Return log L_i, shape (..., subjects)."""
+    shape = (likelihood.size,)
+    return _each_draw(lambda p, _: likelihood.log_likelihood(p, 1), params, shape, cores)
 
 
-def effects(likelihood: Likelihood, params: Floats, cores: int, seed: Seed) -> Floats:
+def effects(sampler: EffectSampler, params: Floats, cores: int, seed: Seed) -> Floats:
     """Draw b given each draw of the parameters, shape (..., subjects, q)."""
-    shape = sum(map(len, likelihood.runs)), likelihood.effects.q
-    return _each_draw(likelihood.draw_effects, params, shape, cores, seed)
+    return _each_draw(sampler.draw, params, (sampler.size, sampler.effects.q), cores, seed)
 
 
 def join(first: xr.DataTree, second: xr.DataTree) -> xr.DataTree:
-    """Append the second's draws to each chain of the first."""
-    groups = {}
-    for name in second.children:
-        joined = xr.concat([first[name].to_dataset(), second[name].to_dataset()], "draw")
-        groups[name] = joined.assign_coords(draw=np.arange(joined.sizes["draw"]))
+    """Append the second's draws to each chain of the first.
+
+    What a user added to the first is kept, and is missing for the new draws.
+    """
+    groups = {node.path: node.to_dataset(inherit=False) for node in first.subtree}
+    for name, more in second.children.items():
+        old, new = first[name].to_dataset(), more.to_dataset()
+        fixed = [key for key, variable in old.items() if "draw" not in variable.dims]
+        joined = xr.concat([old.drop_vars(fixed), new], "draw").merge(old[fixed])
+        groups[f"/{name}"] = joined.assign_coords(draw=np.arange(joined.sizes["draw"]))
     tree = xr.DataTree.from_dict(groups)
-    tree.attrs = second.attrs | {
-        k: first.attrs[k] + second.attrs[k] for k in ("seconds", "sampling_seconds")
-    }
+    tree.attrs = (
+        first.attrs
+        | second.attrs
+        | {k: first.attrs[k] + second.attrs[k] for k in ("seconds", "sampling_seconds")}
+    )
     return tree

@@ -9,7 +9,7 @@ import pandas as pd
 
 from .._data.outside import is_late
 from .._errors import check_count, few
-from .._inference.space import unmixing
+from .._inference.priors import unmixing
 from .._terms.marker import MarkerModel
 from .._threads import spread
 from .._typing import Floats, Ints, Seed

@@ -8,21 +8,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._core.blocks import Nodes, in_every_lane
-from .._core.rules import gauss_hermite, sobol
 from .._data import columns as col
 from .._data.cohort import Cohort
 from .._data.study import among
 from .._design import Design
 from .._errors import DataError, SpecificationError
-from .._integration import GRID_DIRECTIONS
 from .._likelihood import Records
 from .._terms.cause import Outcomes
-from .._terms.effects import DiscreteEffects, Rule
 from .._terms.marker import MarkerModel
 from .._terms.measurement import Values
-from .._threads import CORES, split
-from .._typing import Floats
+from .._threads import CORES
+from .._typing import Floats, Ints
 
 MAX_TIMES = 1_000
 MAX_ROWS = 100_000_000  # of a result
@@ -31,7 +27,7 @@ _CELLS = 2_000_000  # results held at once by each thread
 
 
 def ask(design: Design, visits: Any, subjects: Any, landmark: Any) -> Records:
-    """Read new subjects as they stood at their landmarks: by default, their last visits."""
+    """Read new subjects as they stood at their landmarks: by default, their last values."""
     names = design.names
     if isinstance(visits, pd.DataFrame) and visits.empty and subjects is not None:
         visits = None
@@ -41,8 +37,7 @@ def ask(design: Design, visits: Any, subjects: Any, landmark: Any) -> Records:
         visits = pd.DataFrame({names.id: [], names.time: []})
     cohort = Cohort.read(visits, subjects, names)
     if landmark is None:
-        landmark = np.zeros(len(cohort))
-        np.maximum.at(landmark, cohort.visits.subject, cohort.visits.time)
+        landmark = _last_values(design, cohort)
     else:
         landmark = by_subject(cohort, landmark, "landmark")
         _refuse_earlier_events(cohort, landmark)
@@ -54,9 +49,34 @@ def at_landmark(design: Design, cohort: Cohort, landmark: Floats) -> Records:
     present = {k: m for k, m in design.markers.items() if _is_measured(m, cohort, design)}
     nothing = Values(np.empty(0, np.intp), *np.empty((4, 0)))
     values = {k: m.read(cohort) if k in present else nothing for k, m in design.markers.items()}
-    return Records(
-        design, cohort, Outcomes(0 * landmark, landmark, landmark, np.full(len(cohort), -1)), values
-    )
+    entry = np.zeros(len(cohort))
+    if design.clock.population == "entrants":
+        entry = np.minimum(_entry(design, cohort), landmark)
+    outcomes = Outcomes(entry, landmark, landmark, np.full(len(cohort), -1))
+    return Records(design, cohort, outcomes, values)
+
+
+def _entry(design: Design, cohort: Cohort) -> Floats:
+    """Read when subjects came under observation. If the tables do not say, it is the first visit."""
+    names, visits = cohort.names, cohort.visits
+    given = []
+    if names.entry is not None and cohort.has(names.entry):
+        given.append(cohort.per_subject(names.entry).to_numpy())
+    if names.start is not None and cohort.has(names.start):
+        given.append(cohort.subjects.time[cohort.subjects.bounds[:-1]])
+    if given or design.clock.duration == design.clock.typical:
+        return np.max([np.zeros(len(cohort)), *given], axis=0)
+    first = np.full(len(cohort), np.inf)
+    np.minimum.at(first, visits.subject, visits.time)
+    return np.maximum(first, design.clock.start)
+
+
+def _last_values(design: Design, cohort: Cohort) -> Floats:
+    """Return the time of each subject's last marker value, or else of its entry."""
+    last = np.nan_to_num(_entry(design, cohort), posinf=design.clock.start)
+    for values in at_landmark(design, cohort, np.full(len(cohort), np.inf)).values.values():
+        np.maximum.at(last, values.subject, values.time)
+    return last
 
 
 def _is_measured(marker: MarkerModel, cohort: Cohort, design: Design) -> bool:
@@ -97,12 +117,12 @@ def by_subject(cohort: Cohort, given: Any, what: str) -> Floats:
         series = pd.Series(given)
         if series.index.name != cohort.names.id and isinstance(series.index, pd.RangeIndex):
             raise SpecificationError(f"Index the {what} by id, or pass the name of its column.")
-        values = series.reindex(cohort.ids).to_numpy(float, na_value=np.nan)
+        values = col.widen(series).reindex(cohort.ids).to_numpy(float, na_value=np.nan)
         col.refuse(
             np.isnan(values), cohort.ids, f"The {what}, which is looked up by id, is missing"
         )
     elif np.size(given) == 1:
-        values = np.full(len(cohort), np.ravel(given)[0], float)
+        values = np.full(len(cohort), _as_typed(given)[0])
     else:
         raise SpecificationError(f"The {what} is one number, a column's name, or a Series by id.")
     return _checked(values, what)
@@ -110,12 +130,16 @@ def by_subject(cohort: Cohort, given: Any, what: str) -> Floats:
 
 def read_times(times: Any) -> Floats:
     try:
-        values = np.unique(np.asarray(times, float))
+        values = np.unique(_as_typed(times))
     except (TypeError, ValueError):
         raise SpecificationError("`times` is a number or a list of them.") from None
     if not 1 <= len(values) <= MAX_TIMES:
         raise SpecificationError(f"Give 1 to {MAX_TIMES:,} times, not {len(values):,}.")
     return _checked(values, "times")
+
+
+def _as_typed(times: Any) -> Floats:
+    return col.widen(pd.Series(np.ravel(times))).to_numpy(float)
 
 
 def _checked(values: Floats, what: str) -> Floats:
@@ -124,8 +148,11 @@ def _checked(values: Floats, what: str) -> Floats:
     return values
 
 
-def profiles(design: Design, covariates: pd.DataFrame | None) -> tuple[Records, pd.DataFrame]:
-    """Treat each row of `covariates` as a subject at time 0 with no values."""
+def profiles(design: Design, covariates: Any, landmark: Any) -> tuple[Records, pd.DataFrame]:
+    """Treat each row of `covariates` as a subject who is event-free at a landmark, with no values.
+
+    For the population "entrants", it enters then, unless it has a time of entry.
+    """
     frame = (
         pd.DataFrame(index=range(1)) if covariates is None else col.tidy(covariates, "covariates")
     )
@@ -133,35 +160,29 @@ def profiles(design: Design, covariates: pd.DataFrame | None) -> tuple[Records, 
     subjects = frame.drop(columns=unused, errors="ignore").assign(
         **{design.names.id: range(len(frame))}
     )
-    return ask(design, None, subjects, 0.0), frame
+    return ask(design, None, subjects, landmark), frame
 
 
-def runs(subjects: int, draws: int, each: int) -> list[range]:
+def refuse_unobserved(design: Design, landmark: Floats, times: Floats) -> None:
+    """Refuse a risk over a time in which nobody was under observation."""
+    clock = design.clock
+    for what, earliest, least in (
+        ("landmark", landmark.min(), clock.start),
+        ("time", times.min(), clock.first_entry),
+    ):
+        if earliest < least:
+            raise SpecificationError(
+                f"Nobody was observed before {design.names.time} = {least:.6g}, so the {what} "
+                f"cannot be {earliest:g}. Give a `landmark=`, and times, from then on."
+            )
+
+
+def runs(subjects: int, draws: int, each: int) -> list[Ints]:
     """Split subjects so that `draws` of `each` results for a run stay small."""
     if subjects * each > MAX_ROWS:
         raise SpecificationError(
             f"That is over {MAX_ROWS:,} rows, the limit. Ask for fewer times or subjects."
         )
     size = int(np.clip(_CELLS // (draws * each), 16, 2048))
-    return split(subjects, max(-(-subjects // size), min(CORES, subjects // 32)))
-
-
-def rule(design: Design) -> Rule:
-    """Return the rule for predictions. It follows from the model alone, never from the batch."""
-    effects = design.effects
-    if isinstance(effects, DiscreteEffects):
-        return Rule(effects.nodes)
-    linked = {
-        c.link.marker for cause in design.causes.values() for c in cause.coefficients if c.link
-    }
-    directions = sum(
-        len(m.effects) for name, m in design.markers.items() if name in linked or not m.is_exact
-    )
-    if directions > GRID_DIRECTIONS:
-        points, log_weights = sobol(1024, effects.q, 0)[..., 0], np.full(1024, -np.log(1024))
-    else:
-        # A risk is a steep function of the first direction, so that one gets most of the nodes.
-        points, log_weights = gauss_hermite((31, 7, 5, 3)[: max(directions, 1)])
-        points, log_weights = (x[log_weights > -14] for x in (points, log_weights))
-    nodes = Nodes(in_every_lane(points), log_weights, 1e-6, rotated=True)
-    return Rule(lambda params: nodes)
+    parts = max(-(-subjects // size), min(CORES, subjects // 32))
+    return np.array_split(np.arange(subjects), parts)

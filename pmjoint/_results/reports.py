@@ -10,7 +10,6 @@ from .._core import layout as slots
 from .._core.shard import Shard
 from .._core.terms import Rows, factors
 from .._errors import SpecificationError
-from .._integration import at_least
 from .._terms.effects import DiscreteEffects
 from .._threads import split, spread
 from .._typing import Floats
@@ -35,7 +34,11 @@ def hazard_ratios(fit: "Fit", ci_prob: float) -> Table:
 
 def baseline_hazard(fit: "Fit", times: Any, ci_prob: float) -> Table:
     design, frames = fit.model._design, []
-    time = np.linspace(0, design.horizon, 101)[1:] if times is None else read_times(times)
+    time = (
+        np.linspace(design.clock.start, design.horizon, 101)[1:]
+        if times is None
+        else read_times(times)
+    )
     values = factors(fit._draws(2000))
     for cause in design.causes.values():
         for stratum, unit in zip(cause.strata, np.eye(len(cause.strata)), strict=True):
@@ -64,9 +67,8 @@ def average(function: Callable[[Floats, np.random.Generator], Floats], draws: Fl
 
 def given_params(fit: "Fit", method: Any) -> Callable[[Floats], Floats]:
     """Return a function of the parameters that applies a `Shard` method to every subject."""
-    likelihood = fit._likelihood
-    rule = likelihood.rule(at_least(fit.integration, likelihood.rank))
-    return lambda params: likelihood.by_subject(method, params, rule, 1)
+    likelihood = fit._pointwise
+    return lambda params: likelihood.by_subject(method, params, 1)
 
 
 def random_effects(fit: "Fit", draws: Floats) -> Table:
@@ -74,9 +76,9 @@ def random_effects(fit: "Fit", draws: Floats) -> Table:
         values = fit.idata["posterior"]["re"].to_numpy()
         mean, sd = values.mean(axis=(0, 1)), values.std(axis=(0, 1))
     else:
-        likelihood, means = fit._likelihood, given_params(fit, Shard.means)
+        sampler, means = fit._effect_sampler, given_params(fit, Shard.means)
         mean = average(lambda params, _: means(params), draws)
-        sd = np.sqrt(average(lambda p, rng: (likelihood.draw_effects(p, rng) - mean) ** 2, draws))
+        sd = np.sqrt(average(lambda p, rng: (sampler.draw(p, rng) - mean) ** 2, draws))
     labels, ids = fit.model._design.effects.labels, fit.model.study.ids
     columns = pd.MultiIndex.from_product([["mean", "sd"], labels], names=[None, "effect"])
     return Table.of(pd.DataFrame(np.hstack([mean, sd]), ids, columns), "plot_effects")

@@ -12,10 +12,12 @@ from .._typing import Floats
 from .conditional import cumulative_hazard
 from .incidence import product_limit
 from .reports import average, given_params
-from .table import Table
+from .table import Table, with_keys
 
 if TYPE_CHECKING:
     from .._fit import Fit
+
+_TIME_NODES = 22
 
 
 def _marker_table(fit: "Fit", draws: Floats) -> pd.DataFrame:
@@ -35,45 +37,47 @@ def _marker_table(fit: "Fit", draws: Floats) -> pd.DataFrame:
     frames = [
         pd.DataFrame(
             {
-                records.cohort.names.id: records.cohort.ids[v.subject],
                 "marker": marker.name,
                 "time": v.time,
                 "value": v.y,
                 "at_limit": (v.n != 0) & marker.spec.has_limits,
-            }
+            },
+            v.subject,
         )
         for marker, v in markers
     ]
-    frame = pd.concat(frames, ignore_index=True).assign(
-        linear_predictor=u, fitted=mean, sd=np.sqrt(variance)
-    )
+    frame = pd.concat(frames).assign(linear_predictor=u, fitted=mean, sd=np.sqrt(variance))
     # A value at a detection limit was not measured, so it has no residual.
-    return frame.assign(residual=(frame["value"] - mean).mask(frame["at_limit"])).drop(
-        columns="at_limit"
-    )
+    frame["residual"] = np.where(frame.pop("at_limit"), np.nan, frame["value"] - mean)
+    return frame
+
+
+def _with_ids(fit: "Fit", frame: pd.DataFrame) -> pd.DataFrame:
+    """Put the ids before a frame that is indexed by subjects' numbers."""
+    return with_keys(fit.model.study.ids.to_frame(), frame.index.to_numpy(), frame)
 
 
 def fitted(fit: "Fit", draws: Floats) -> Table:
-    return Table.of(_marker_table(fit, draws).drop(columns="sd"), "plot_fitted")
+    return Table.of(_with_ids(fit, _marker_table(fit, draws).drop(columns="sd")), "plot_fitted")
 
 
 def residuals(fit: "Fit", kind: str, draws: Floats) -> Table:
     choose(dict.fromkeys(["marker", "martingale", "cox_snell"]), kind, "kind of residual")
     if kind == "marker":
         frame = _marker_table(fit, draws)
-        frame = frame.assign(residual=frame["residual"] / frame["sd"])
-        return Table.of(frame.drop(columns=["sd", "linear_predictor"]), "plot_residuals")
-    records, design, likelihood = fit.model._records, fit.model._design, fit._likelihood
+        frame["residual"] /= frame.pop("sd").to_numpy()
+        return Table.of(_with_ids(fit, frame.drop(columns="linear_predictor")), "plot_residuals")
+    records, design, sampler = fit.model._records, fit.model._design, fit._effect_sampler
     entry, after, end, cause = records.outcomes
     subject, causes = np.arange(len(end)), len(design.causes)
     # An event in an interval counts at its middle, and one of unknown cause by the hazards' shares.
-    time, nodes = (after + end) / 2, likelihood.time_nodes
+    time, nodes = (after + end) / 2, max(fit._likelihood.time_nodes, _TIME_NODES)
     exposure = design.exposure(records.cohort, subject, entry, time, records.breaks(nodes), nodes)
     unknown = np.flatnonzero(cause == causes)
     at_event = design.hazards(records.cohort, unknown, time[unknown])
 
     def evaluate(params: Floats, rng: np.random.Generator) -> Floats:
-        effects = likelihood.draw_effects(params, rng)
+        effects = sampler.draw(params, rng)
         events = 1.0 * (cause == np.arange(causes)[:, None])
         hazards = np.exp([rows.predictor(factors(params), effects) for rows in at_event])
         events[:, unknown] = hazards / hazards.sum(axis=0)
@@ -82,19 +86,19 @@ def residuals(fit: "Fit", kind: str, draws: Floats) -> Table:
     events, expected = average(evaluate, draws)
     frame = pd.DataFrame(
         {
-            design.names.id: records.cohort.ids[np.tile(subject, causes)],
             "cause": np.repeat(list(design.causes), len(subject)),
             "event": events.ravel(),
             "expected": expected.ravel(),
             "residual": (events - expected if kind == "martingale" else expected).ravel(),
-        }
+        },
+        np.tile(subject, causes),
     )
     if kind == "martingale":
         # A residual leans against its own expected count, and against effects fitted to its event.
         midway = design.hazards(records.cohort, subject, np.full(len(end), np.median(time)))
         typical = factors(draws.mean(axis=0)), np.zeros((len(end), design.effects.q))
         return Table.of(
-            frame,
+            _with_ids(fit, frame),
             "plot_martingale",
             predictor=np.hstack([rows.predictor(*typical) for rows in midway]),
         )
@@ -106,7 +110,10 @@ def residuals(fit: "Fit", kind: str, draws: Floats) -> Table:
             [_cumulative_hazard(*each) for each in zip(*evaluate(params, rng), grids, strict=True)]
         )
     return Table.of(
-        frame.drop(columns="expected"), "plot_cox_snell", grids=grids, curves=np.array(curves)
+        _with_ids(fit, frame.drop(columns="expected")),
+        "plot_cox_snell",
+        grids=grids,
+        curves=np.array(curves),
     )
 
 

@@ -1,6 +1,8 @@
 """Each cause's cumulative incidence after a landmark."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,32 +10,63 @@ import pandas as pd
 import xarray as xr
 
 from .._core import layout as slots
-from .._core.blocks import Blocks
-from .._core.rules import Breaks
-from .._core.terms import Rows, Term
+from .._core.blocks import Blocks, in_every_lane
+from .._core.terms import Term
 from .._data import columns as col
 from .._design import Design
 from .._errors import SpecificationError
+from .._inference.pointwise import refine
 from .._inference.sampling import MAX_VALUES
-from .._integration import FINE_TIME_NODES
+from .._integration import FINE_TIME_NODES, GaussHermite, Integration, finer_over_effects, risk_rule
 from .._likelihood import Records, for_units
+from .._terms.effects import NormalEffects
 from .._threads import spread
-from .._typing import Floats
+from .._typing import Floats, Ints
 from . import questions
-from .questions import TIME_NODES
-from .table import Table, summarise
+from .table import Table, summarise, with_keys
 
 EVENT_FREE = "event-free"
+_TOLERANCE = 3e-4
 
 
-def history(records: Records, run: range, breaks: Breaks) -> list[Rows]:
-    """Return the rows of what is known at the landmark: the values, and survival."""
-    subject = np.array(run)
-    landmark = records.outcomes.end[subject]
-    groups = [for_units(rows, subject) for rows in records.marker_rows(run)]
-    return groups + records.design.exposure(
-        records.cohort, subject, records.start[subject], landmark, breaks, TIME_NODES
-    )
+class _Forecast:
+    """Some subjects' rows under one time rule: their values, their survival, and the future."""
+
+    def __init__(self, records: Records, subjects: Ints, times: Floats, time_nodes: int) -> None:
+        design, cohort, landmark = records.design, records.cohort, records.outcomes.end[subjects]
+        breaks, count, one = records.breaks(FINE_TIME_NODES), times.shape[1], design.layout.one
+        rows = [for_units(each, subjects) for each in records.marker_rows(subjects)]
+        rows += design.exposure(
+            cohort, subjects, records.start[subjects], landmark, breaks, time_nodes
+        )
+        subject, edges = np.repeat(subjects, count), np.c_[landmark, times[subjects]]
+        interval, time, weight = design.time_nodes(
+            subject, edges[:, :-1].ravel(), edges[:, 1:].ravel(), breaks, time_nodes
+        )
+        unit = interval // count
+        span = Term(slots.EXTRA, (edges[:, -1] - edges[:, 0])[unit], one, one)
+        future = design.hazards(cohort, subject[interval], time)
+        rows += [each.plus(span) for each in design.weighted(future, weight, unit, slots.FORECAST)]
+        self._design, self._blocks = design, Blocks(rows, len(subjects), design.effects.q)
+        # The number of steps that each subject has taken by each time.
+        self._steps = np.bincount(interval, minlength=len(subject)).reshape(-1, count).cumsum(1)
+
+    def risks(self, draws: Floats, integration: Integration) -> Floats:
+        """Return the causes' risks, shape (draws, subjects, causes, times)."""
+        design, (size, count), most = self._design, self._steps.shape, int(self._steps.max())
+        causes, rule = len(design.causes), design.effects.rule(integration, design.directions)
+        risks = np.zeros((len(draws), size, causes, count))
+        totals = np.zeros((size, most + 1, causes))
+        for i, params in enumerate(draws if most else ()):
+            nodes = rule.nodes(params)
+            if not isinstance(integration, GaussHermite):
+                # Each lane has its own points, and a subject's lane depends on the batch.
+                nodes = nodes._replace(points=in_every_lane(nodes.points[..., 0]))
+            increments = self._blocks.run(params, nodes, slots.SHARES, extra=most * causes)[2]
+            increments = self._blocks.gather(increments).reshape(size, -1, causes)
+            np.cumsum(increments, axis=1, out=totals[:, 1:])
+            risks[i] = totals[np.arange(size)[:, None], self._steps].swapaxes(1, 2)
+        return risks
 
 
 def incidence[T](
@@ -41,63 +74,55 @@ def incidence[T](
 ) -> list[T]:
     """Apply `reduce` to each run of subjects' risks, shape (draws, subjects, causes + 1, times).
 
-    `times` has shape (subjects, times), and rises along each row.
+    `times` has shape (subjects, times), and rises along each row. Each subject's rule is checked
+    at the mean of the draws.
     """
-    design, cohort, landmark = records.design, records.cohort, records.outcomes.end
+    design, ids = records.design, records.cohort.ids
     col.refuse(
-        times[:, 0] < landmark,
-        cohort.ids,
+        times[:, 0] < records.outcomes.end,
+        ids,
         "A time comes before the landmark",
         "Times are on the study's clock, not counted from the landmark.",
     )
-    rule, breaks = questions.rule(design), records.breaks(FINE_TIME_NODES)
-    causes, count, one = len(design.causes), times.shape[1], design.layout.one
+    questions.refuse_unobserved(design, records.outcomes.end, times)
+    causes, centre = len(design.causes), draws.mean(axis=0, keepdims=True)
+    first = replace(risk_rule(design.directions), time_nodes=questions.TIME_NODES)
 
-    def forecast(run: range) -> T:
-        subject = np.repeat(run, count)
-        edges = np.c_[landmark[run], times[run]]
-        interval, time, weight = design.time_nodes(
-            subject, edges[:, :-1].ravel(), edges[:, 1:].ravel(), breaks, TIME_NODES
-        )
-        unit = interval // count
-        span = Term(slots.EXTRA, (edges[:, -1] - edges[:, 0])[unit], one, one)
-        future = design.weighted(
-            design.hazards(cohort, subject[interval], time), weight, unit, slots.FORECAST
-        )
-        blocks = Blocks(
-            history(records, run, breaks) + [rows.plus(span) for rows in future],
-            len(run),
-            design.effects.q,
-        )
-        # The number of steps that each subject has taken by each time.
-        steps = np.bincount(interval, minlength=len(subject)).reshape(-1, count).cumsum(axis=1)
-        risks = np.zeros((len(draws), len(run), causes + 1, count))
-        totals = np.zeros((len(run), steps.max() + 1, causes))
-        for i, params in enumerate(draws if len(time) else ()):
-            increments = blocks.run(
-                params, rule.nodes(params), slots.SHARES, extra=int(steps.max()) * causes
-            )[2]
-            np.cumsum(
-                blocks.gather(increments).reshape(len(run), -1, causes), axis=1, out=totals[:, 1:]
-            )
-            risks[i, :, :-1] = totals[np.arange(len(run))[:, None], steps].swapaxes(1, 2)
+    def finer(rule: Integration) -> Integration | None:
+        if not isinstance(design.effects, NormalEffects):
+            return None
+        return finer_over_effects(rule, design.effects.q, design.directions)
+
+    def forecast(run: Ints) -> T:
+        @cache
+        def rows(chosen: bytes, time_nodes: int) -> _Forecast:
+            return _Forecast(records, run[np.frombuffer(chosen, np.intp)], times, time_nodes)
+
+        def evaluate(chosen: Ints, rule: Integration) -> Floats:
+            found = rows(chosen.tobytes(), rule.time_nodes).risks(centre, rule)
+            return found.reshape(len(chosen), -1)
+
+        risks = np.zeros((len(draws), len(run), causes + 1, times.shape[1]))
+        for chosen, rule in refine(len(run), first, evaluate, _TOLERANCE, finer, "risk", ids[run]):
+            risks[:, chosen, :-1] = rows(chosen.tobytes(), rule.time_nodes).risks(draws, rule)
         risks[:, :, -1] = 1 - risks.sum(axis=2)
         return reduce(np.clip(risks, 0, 1, out=risks))
 
-    return spread(forecast, questions.runs(len(cohort), len(draws), (causes + 1) * count))
+    return spread(forecast, questions.runs(len(ids), len(draws), (causes + 1) * times.shape[1]))
 
 
-def _table(records: Records, draws: Floats, times: Floats, ci_prob: float) -> pd.DataFrame:
+def _table(
+    records: Records, keys: pd.DataFrame, draws: Floats, times: Floats, ci_prob: float
+) -> Table:
+    """Tabulate the risks. `keys` has a row for each subject, which says who it is."""
     parts = incidence(records, draws, times, lambda risks: pd.DataFrame(summarise(risks, ci_prob)))
-    causes, ids = [*records.design.causes, EVENT_FREE], records.cohort.ids
-    keys = {
-        ids.name: ids.repeat(len(causes) * times.shape[1]),
-        "cause": pd.Index(causes)
-        .repeat(times.shape[1])
-        .take(np.tile(np.arange(len(causes) * times.shape[1]), len(ids))),
-        "time": np.repeat(times, len(causes), axis=0).ravel(),
-    }
-    return pd.concat([pd.DataFrame(keys), pd.concat(parts, ignore_index=True)], axis=1)
+    causes = pd.Index([*records.design.causes, EVENT_FREE])
+    each = causes.repeat(times.shape[1])
+    frame = pd.concat(parts, ignore_index=True)
+    frame.insert(0, "cause", each.take(np.tile(np.arange(len(each)), len(keys))))
+    frame.insert(1, "time", np.repeat(times, len(causes), axis=0).ravel())
+    table = with_keys(keys, np.repeat(np.arange(len(keys)), len(each)), frame)
+    return Table.of(table, "plot_risks", keys=list(table.columns[: keys.shape[1]]))
 
 
 def _for_everyone(records: Records, times: Any) -> Floats:
@@ -119,9 +144,7 @@ def predict(
     else:
         grid = questions.by_subject(records.cohort, horizon, "horizon")[:, None]
     if not return_draws:
-        return Table.of(
-            _table(records, draws, grid, ci_prob), "plot_risks", keys=[records.cohort.ids.name]
-        )
+        return _table(records, records.cohort.ids.to_frame(), draws, grid, ci_prob)
     causes = [*records.design.causes, EVENT_FREE]
     if len(draws) * grid.size * len(causes) > MAX_VALUES:
         raise SpecificationError(
@@ -133,16 +156,8 @@ def predict(
     return xr.DataArray(values, coords, ("draw", "subject", "cause", "time"), "risk")
 
 
-def with_covariates(frame: pd.DataFrame, covariates: pd.DataFrame, id: str) -> pd.DataFrame:
-    """Replace the ids of `questions.profiles` by the covariates that they stand for."""
-    return pd.concat(
-        [covariates.take(frame[id]).reset_index(drop=True), frame.drop(columns=id)], axis=1
-    )
-
-
-def population(design: Design, covariates: Any, draws: Floats, times: Any, ci_prob: float) -> Table:
-    records, profiles = questions.profiles(design, covariates)
-    frame = _table(records, draws, _for_everyone(records, times), ci_prob)
-    return Table.of(
-        with_covariates(frame, profiles, design.names.id), "plot_risks", keys=list(profiles)
-    )
+def population(
+    design: Design, covariates: Any, draws: Floats, landmark: Any, times: Any, ci_prob: float
+) -> Table:
+    records, profiles = questions.profiles(design, covariates, landmark)
+    return _table(records, profiles, draws, _for_everyone(records, times), ci_prob)

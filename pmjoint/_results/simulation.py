@@ -9,6 +9,7 @@ import pandas as pd
 
 from .._core import layout as slots
 from .._core.terms import Rows, factors
+from .._data import columns as col
 from .._data.study import Study
 from .._errors import SpecificationError, check_count
 from .._likelihood import Records, unit_rows
@@ -242,7 +243,11 @@ def simulate_study(
     from .._model import JointModel, read_specification
 
     rng, times = np.random.default_rng(random_seed), read_times(visits)
-    if not isinstance(subjects, pd.DataFrame):
+    if col.is_table(subjects):
+        subjects = (
+            subjects if isinstance(subjects, pd.DataFrame) else col.tidy(subjects, "subjects")
+        )
+    else:
         check_count("subjects", subjects, 1, schedule.MAX_SUBJECTS)
         subjects = pd.DataFrame(index=range(subjects))
     table = subjects if "id" in subjects else subjects.assign(id=range(1, len(subjects) + 1))

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from .._errors import SpecificationError
-from .._typing import Floats
+from .._typing import Floats, Ints
 
 
 class Table(pd.DataFrame):
@@ -39,6 +39,17 @@ class _Plotter(pd.plotting.PlotAccessor):
 
         table = self._table
         return getattr(plots, table._picture)(pd.DataFrame(table), **table._extras)
+
+
+def with_keys(keys: pd.DataFrame, rows: Ints, results: pd.DataFrame) -> pd.DataFrame:
+    """Put `rows` of the user's columns before the results. A name that is taken gets a "_"."""
+    left = keys.take(rows).reset_index(drop=True)
+    for name in keys.columns.intersection(results.columns):
+        new = f"{name}_"
+        while new in left:
+            new += "_"
+        left = left.rename(columns={name: new})
+    return pd.concat([left, results.reset_index(drop=True)], axis=1)
 
 
 def tails(ci_prob: float) -> list[float]:

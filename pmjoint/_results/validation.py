@@ -9,13 +9,15 @@ import numpy as np
 import pandas as pd
 
 from .._errors import ConvergenceWarning, check_count
-from .._inference.diagnostics import thinned
+from .._fit import Fit
 from .._inference.sampling import Options
 from .._model import JointModel
+from .._progress import waiting
 from .._typing import Seed
 from . import scores
 
 
+@waiting("Fitting each fold")
 def cross_validate(
     model: JointModel,
     *,
@@ -77,8 +79,9 @@ def _fold(
     trained = model.with_study(study.select(study.ids.difference(held_out)))
     run = trained._sample(formulation, None, options)
     if run.chains.interrupted:
-        raise KeyboardInterrupt
+        raise run.chains.error or KeyboardInterrupt
+    fit = Fit._from_run(trained, run, options, 0.0)
     predictions = scores.predict(
-        trained, thinned(run.params, 200), study.select(held_out), landmark, horizon
+        trained, fit._draws(200), study.select(held_out), landmark, horizon
     )
-    return predictions, run.diagnostics.problems
+    return predictions, fit.problems

@@ -87,6 +87,19 @@ class NormalEffects:
             bar = rebase(correlate(values, self.q, _NO_GRADIENT), self.scales.basis, bar)
         return correlate(values, self.q, bar)
 
+    def coordinates_of(self, params: Floats) -> Floats:
+        """Undo `natural` for parameters (draws, parameters), and return these coordinates alone."""
+        q, (i, j) = self.q, np.triu_indices(self.q, 1)
+        tail, inverse = params[:, -q * (q + 1) // 2 :], np.linalg.inv(self.scales.basis)
+        correlation = np.tile(np.eye(q), (len(params), 1, 1))
+        correlation[:, j, i] = tail[:, q:]
+        # The triangular factor of a product, without forming the covariance.
+        factor = inverse @ (tail[:, :q, None] * np.linalg.cholesky(correlation))
+        root = np.linalg.qr(factor.mT, mode="r")
+        root = root * np.sign(np.diagonal(root, axis1=1, axis2=2))[:, :, None]
+        left = np.sqrt(np.cumsum(root[:, ::-1] ** 2, axis=1)[:, ::-1])
+        return np.hstack([left[:, 0], root[:, i, j] / left[:, i, j]])
+
     def symbolic(self, pt: Any, coordinates: Tensor) -> Tensor:
         """Write `natural` for PyTensor, for these coordinates alone."""
         covariance = self.symbolic_covariance(pt, coordinates)
@@ -224,16 +237,21 @@ class DiscreteEffects:
         return np.concatenate([bar[:head], (by_gaps @ self.scales.basis).ravel(), by_sticks])
 
     def coordinates(self, points: Floats, weights: Floats) -> Floats:
-        """Undo `natural`, for points (k, q) in any order. Their mean is lost."""
-        points = np.linalg.solve(self.scales.basis, points.T).T
-        order = np.argsort(points[:, 0])
-        gaps, weights = np.diff(points[order], axis=0), weights[order]
-        gaps[:, 0] = np.maximum(gaps[:, 0], 1e-3 * self.scales.likely[0])
-        return np.r_[gaps.ravel(), (weights / np.cumsum(weights[::-1])[::-1])[:-1]]
+        """Undo `natural`, for points (..., k, q) in any order. Their mean is lost."""
+        points = points @ np.linalg.inv(self.scales.basis).T
+        order = np.argsort(points[..., 0])
+        gaps = np.diff(np.take_along_axis(points, order[..., None], -2), axis=-2)
+        weights = np.take_along_axis(weights, order, -1)
+        sticks = weights / np.cumsum(weights[..., ::-1], axis=-1)[..., ::-1]
+        return np.concatenate([gaps.reshape(*sticks.shape[:-1], -1), sticks[..., :-1]], axis=-1)
+
+    def coordinates_of(self, params: Floats) -> Floats:
+        return self.coordinates(*self.support(params))
 
     def support(self, params: Floats) -> tuple[Floats, Floats]:
-        """Return the points, shape (k, q), and their weights."""
-        return params[-self.k * (self.q + 1) : -self.k].reshape(self.k, self.q), params[-self.k :]
+        """Return the points, shape (..., k, q), and their weights."""
+        points = params[..., -self.k * (self.q + 1) : -self.k]
+        return points.reshape(*params.shape[:-1], self.k, self.q), params[..., -self.k :]
 
     def check(self, params: Floats) -> None:
         if params[-self.k :].min() <= 0 or abs(params[-self.k :].sum() - 1) > 1e-6:

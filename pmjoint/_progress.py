@@ -1,0 +1,53 @@
+"""Says what a long call is doing, on the "pmjoint" logger. A short call says nothing."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+PATIENCE = 3.0  # seconds
+logger = logging.getLogger("pmjoint")
+
+
+class _Wait:
+    def __init__(self, stage: str) -> None:
+        self.stage, self.is_long, self._said = stage, False, ""
+
+    def expire(self) -> None:
+        self.is_long = True
+        self.say()
+
+    def say(self) -> None:
+        if self.stage != self._said:
+            self._said = self.stage
+            logger.warning("%s.", self.stage)
+
+
+_current: ContextVar[_Wait | None] = ContextVar("wait", default=None)
+
+
+@contextmanager
+def waiting(doing: str) -> Iterator[None]:
+    """Time a call, as a decorator or a block. Inside another, it is a stage of that one."""
+    if _current.get() is not None:
+        stage(doing)
+        yield
+        return
+    wait = _Wait(doing)
+    timer, token = threading.Timer(PATIENCE, wait.expire), _current.set(wait)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        _current.reset(token)
+
+
+def stage(doing: str, at_once: bool = False) -> None:
+    """Name what the call goes on to. It is said `at_once`, or else if the wait is long."""
+    wait = _current.get() or _Wait(doing)
+    wait.stage = doing
+    if at_once or wait.is_long:
+        wait.say()
