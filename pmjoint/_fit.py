@@ -399,7 +399,7 @@ class Fit:
         draws: int = 200,
         ci_prob: float = 0.95,
     ) -> Table:
-        """Return the cumulative incidence after a landmark, over all b, for each row of `covariates`.
+        """Return the cumulative incidence, over all b, for each row of `covariates`.
 
         It is for those who are event-free at the landmark, which is a time or a column's name.
         Under delayed entry, neither it nor the times may come before anyone was observed.

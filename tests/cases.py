@@ -79,7 +79,10 @@ class Case:
     breaks: tuple = ()
     subjects: pd.DataFrame = field(default_factory=lambda: SUBJECTS)
 
+    population: str = "entrants"
+
     def model(self, **options):
+        options = {"population": self.population} | options
         visits = VISITS[VISITS.id.isin(self.subjects.id)]
         hazards = {"a": self.hazard, "b": pj.Hazard("value(y)", "constant")}
         return pj.JointModel(
@@ -110,15 +113,19 @@ class Case:
         v, hazards = VISITS[VISITS.id == s.id], self.hazards(s)
         causes = {"a": [0], "b": [1], "?": [0, 1], "none": []}[s.status]
         after = s.after if "event_after" in self.study and s.after >= 0 else None
-        total = integrate(
-            lambda b: (
-                self.log_markers(v, b, s)
-                + oracle.log_event(hazards, b, s.end, causes, self.breaks, after)
-            )
-        )
-        if "entry" in self.study and s.entry:
-            total -= integrate(lambda b: oracle.log_survival(hazards, b, s.entry, self.breaks))
-        return total
+
+        def joint(b):
+            event = oracle.log_event(hazards, b, s.end, causes, self.breaks, after)
+            return self.log_markers(v, b, s) + event
+
+        def entered(b):
+            return oracle.log_survival(hazards, b, s.entry, self.breaks)
+
+        if "entry" not in self.study or not s.entry:
+            return integrate(joint)
+        if self.population == "origin":
+            return integrate(joint) - integrate(entered)
+        return integrate(lambda b: joint(b) - entered(b))
 
 
 def association(term, function, label=None, breaks=()):
@@ -316,9 +323,13 @@ CASES = {
         more=SECOND,
         log_markers=two_markers,
     ),
-    "entry": Case(study={"entry": "entry"}),
+    "entrants": Case(study={"entry": "entry"}),
+    "interval and entrants": Case(study={"event_after": "after", "entry": "entry"}),
+    "entry": Case(study={"entry": "entry"}, population="origin"),
     "interval": Case(study={"event_after": "after"}),
-    "interval and entry": Case(study={"event_after": "after", "entry": "entry"}),
+    "interval and entry": Case(
+        study={"event_after": "after", "entry": "entry"}, population="origin"
+    ),
     "changing covariate": Case(
         pj.Hazard("dose + value(y)", "constant"),
         {"a_log_rate": -3.0, "a_coef[dose]": -0.5, "a_coef[value(y)]": 0.8},

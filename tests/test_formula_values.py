@@ -1,6 +1,5 @@
 """A formula's columns hold what a statistician reads it to mean."""
 
-import json
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ import pytest
 from scipy.interpolate import CubicSpline
 
 import pmjoint as pj
-from pmjoint._results.storage import _restored
+from pmjoint._results.encoding import loads
 from pmjoint._terms.format1 import upgrade_formula
 from pmjoint._terms.formula import Formula
 from pmjoint._terms.measurement import learn_measurement
@@ -127,9 +126,7 @@ def test_trials_of_any_numeric_type_are_counted(trials):
     assert fixed(model, params).population_marker(times=1)["mean"].item() == pytest.approx(5)
 
 
-SAVED = json.loads(
-    (Path(__file__).parent / "saved" / "format-1-formulas.json").read_text(), object_hook=_restored
-)
+SAVED = loads((Path(__file__).parent / "saved" / "format-1-formulas.json").read_text())
 
 
 @pytest.mark.parametrize("text", SAVED["formulas"])

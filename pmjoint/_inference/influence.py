@@ -54,7 +54,7 @@ def assess(space: Space, mode: Mode) -> tuple[Floats, Bools]:
 
 
 def measure(design: Design, priors: Priors, params: Floats) -> pd.DataFrame:
-    """Return how far the default priors `moved` each mean in sds, and their `share` of its variance.
+    """Return how far the defaults `moved` each mean in sds, and their `share` of its variance.
 
     `params` has shape (draws, parameters).
     """

@@ -100,13 +100,24 @@ class Laplace:
         stage("Choosing the integration")
         z, current = np.random.default_rng(0).standard_normal((pairs, self.space.size)), self
         while True:
-            space, mode = current.space, current.mode
-            around = list(map(Whitening(mode, space).x, (*z, *-z))) if pairs else [mode.x]
-            points = [space.at(x).params for x in around]
+            points = current._around(np.vstack([z, -z])) if pairs else [current.params]
             finer = accuracy.choose(current.setting, points, current.covariance, self.cores)
             if finer == current.setting:
                 return current
             current = current.moved(setting=finer)
+
+    def _around(self, draws: Floats) -> list[Floats]:
+        """Turn standard normal draws into parameters, pulling in any that the posterior rejects."""
+        whitening = Whitening(self.mode, self.space)
+        density, points = whitening.wrap(_density(self.setting, self.space, self.cores)), []
+        with np.errstate(all="ignore"):
+            peak = density(0 * draws[0])[0]
+            for z in draws:
+                floor = peak - z @ z  # twice a normal's fall
+                pulled = (z * share for share in (1, 0.7, 0.5, 0.3, 0.1))
+                kept = next((each for each in pulled if density(each)[0] > floor), 0 * z)
+                points.append(self.space.at(whitening.x(kept)).params)
+        return points
 
     def widen_priors(self) -> Self:
         """Widen each default prior that moves what the data identify, until it no longer does."""

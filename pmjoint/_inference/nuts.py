@@ -94,7 +94,8 @@ def run(
     progressbar: bool,
 ) -> Chains:
     """Sample a nearly standard normal density. An interrupt may leave fewer chains, or none."""
-    nutpie, errors = library(), []
+    nutpie = library()
+    errors: list[Exception] = []
 
     def guarded(z: Floats) -> tuple[float, Floats]:
         # An exception would poison nutpie's locks. So it runs on to the end, on draws marked NaN.
@@ -103,7 +104,7 @@ def run(
                 return density(z)
             except Exception as error:
                 errors.append(error)
-        return -0.5 * z @ z, -z
+        return -0.5 * float(z @ z), -z
 
     model = nutpie.compiled_pyfunc.from_pyfunc(
         size,

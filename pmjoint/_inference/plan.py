@@ -63,11 +63,12 @@ class Plan:
         is_sampled = formulation == "sampled" or (may_sample and _is_dear(setting))
         if is_sampled:
             setting = setting.for_sampled_effects()
-        laplace = Laplace.find(setting, priors, _TOLERANCE, cores)
+        laplace = Laplace.find(setting, priors, _TOLERANCE, cores).straighten_scales()
         laplace = laplace.refine_quadrature(4 if is_small else 1)
         if records.is_large:
             laplace = laplace.moved(setting=laplace.setting.on(records))
-        laplace = (laplace.widen_priors() if widen else laplace).straighten_scales()
+        if widen:
+            laplace = laplace.widen_priors()
         space, setting = laplace.space, laplace.setting
         whitening = Whitening(laplace.mode, space)
         return cls(space, setting, whitening, is_sampled, may_sample, laplace.rivals).refined(

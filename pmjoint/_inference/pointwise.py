@@ -42,7 +42,8 @@ def refine(
     if not isinstance(first, GaussHermite):
         tolerance *= _MONTE_CARLO
     everyone = np.arange(count)
-    pending, unsettled = [(everyone, first, evaluate(everyone, first))], {}
+    pending = [(everyone, first, evaluate(everyone, first))]
+    unsettled: dict[int, float] = {}
     while pending:
         subjects, rule, values = pending.pop()
         is_open = np.ones(len(subjects), bool)

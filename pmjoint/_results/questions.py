@@ -57,7 +57,7 @@ def at_landmark(design: Design, cohort: Cohort, landmark: Floats) -> Records:
 
 
 def _entry(design: Design, cohort: Cohort) -> Floats:
-    """Read when subjects came under observation. If the tables do not say, it is the first visit."""
+    """Read when subjects entered. If the tables do not say, it is at the first visit."""
     names, visits = cohort.names, cohort.visits
     given = []
     if names.entry is not None and cohort.has(names.entry):

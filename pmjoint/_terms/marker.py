@@ -41,7 +41,10 @@ def learn_marker(name: str, spec: Marker, cohort: Cohort, end: Floats) -> dict[s
     if not problems:
         is_first = np.diff(subject, prepend=-1) != 0
         basis = effect_basis(z, is_first, formulas["random"].labels[:1] == ["Intercept"])
-    sizes = np.sqrt(((z @ basis) ** 2).mean(axis=0))
+    # A hazard sees the effects to the end of follow-up, which may be long after the last visit.
+    at_end = formulas["random"].rows(cohort, np.arange(len(end)), end)
+    squares = [((rows @ basis) ** 2).mean(axis=0) for rows in (z, at_end)]
+    sizes = np.sqrt(np.maximum(squares[0], np.mean(squares, axis=0)))
     sizes[sizes == 0] = 1.0
     family, observed = measurement.family, (values.y, values.n, values.offset)
     if assumed := family.assumed(*observed) if len(values.y) else (0.0, 1.0):

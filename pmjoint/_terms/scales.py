@@ -20,7 +20,7 @@ class Scales(NamedTuple):
     residual: float  # their sd around the trend
     noise: float  # their sd around each subject's own trajectory
     coef: Floats  # the trend
-    between: Floats  # the sd of each effect, for columns whose mean square is 1
+    between: Floats  # the sd of each effect, for columns of size 1
     outliers: int = 0  # a few values, if they would double a normal model's noise variance
 
 
@@ -51,7 +51,7 @@ def assumed_scales(location: float, spread: float, x: Floats, root: Floats, q: i
 def estimate_scales(subject: Ints, y: Floats, x: Floats, root: Floats, z: Floats) -> Scales:
     """Fit y = x coef + z b + noise, with gross outliers pulled in.
 
-    `root` is the R of `decorrelate(x)`, and each column of z has a mean square of 1.
+    `root` is the R of `decorrelate(x)`, and each column of z has a size of about 1.
     """
     clipped = _clip(y)
     for _ in range(3):
