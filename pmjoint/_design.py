@@ -20,7 +20,7 @@ from ._errors import SpecificationError, few
 from ._spec import Discrete, Hazard, Marker
 from ._terms.associations import Link
 from ._terms.breaks import find_breaks
-from ._terms.cause import CauseModel, Outcomes, learn_cause, typical_size
+from ._terms.cause import CauseModel, Outcomes, Size, learn_cause, typical_size
 from ._terms.clock import Clock
 from ._terms.effects import DiscreteEffects, Effects, NormalEffects
 from ._terms.formula import Formula
@@ -75,7 +75,7 @@ class Design:
         models = _markers(markers, state, Layout())
 
         @cache
-        def size_of(link: Link) -> tuple[float, float]:
+        def size_of(link: Link) -> Size:
             path = Trajectory(models[link.marker], cohort, clock.horizon)
             return typical_size(link, path, outcomes)
 

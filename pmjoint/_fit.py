@@ -63,13 +63,14 @@ class Fit:
         fit.__dict__["_diagnostics"] = run.diagnostics
         fit._tree.attrs = {
             "formulation": "sampled" if run.plan.is_sampled else "marginal",
-            "integration": json.dumps(encode(run.plan.setting.integration)),
+            "integration": json.dumps(encode(run.plan.laplace.reference.integration)),
+            "integration_given": int(run.plan.setting.given is not None),
             "integration_shift": run.shift,
             "target_accept": run.pace.target_accept,
             "brisk": int(run.pace.is_brisk),
             "interrupted": int(run.chains.interrupted),
             "prior_weights": json.dumps(run.plan.space.priors.weights.tolist()),
-            "rival_modes": json.dumps(run.plan.rivals),
+            "rival_modes": json.dumps(run.plan.laplace.rivals),
             "sampling_seconds": run.seconds,
             "seconds": time.perf_counter() - began,
         }
@@ -129,7 +130,7 @@ class Fit:
 
     @cached_property
     def _effect_sampler(self) -> EffectSampler:
-        return EffectSampler(self.model._records, self._likelihood, self.params.to_numpy())
+        return EffectSampler(self.model._records, self._likelihood, self._params.mean(axis=(0, 1)))
 
     @cached_property
     def _priors(self) -> Priors:
@@ -151,7 +152,7 @@ class Fit:
 
     @property
     def integration(self) -> Integration:
-        """The rule that sampling used."""
+        """The rule whose posterior was sampled."""
         return decode(json.loads(self._tree.attrs["integration"]))
 
     @property
@@ -165,8 +166,8 @@ class Fit:
         found, shift = self._diagnostics.problems, self._tree.attrs["integration_shift"]
         if not shift <= TOLERANCE and not self._tree.attrs["interrupted"]:
             found.append(
-                f"A finer integration would move a posterior mean by {shift:.2f} sd. Give a finer "
-                "`integration=`, or use formulation='sampled'."
+                f"A finer integration would move a posterior mean or sd by {shift:.2f} sd. Give "
+                "a finer `integration=`, or use formulation='sampled'."
             )
         if rivals := json.loads(self._tree.attrs.get("rival_modes", "[]")):
             found.append(describe_rivals(rivals))
@@ -259,7 +260,8 @@ class Fit:
         accept = None if attributes.get("brisk") else attributes["target_accept"]
         options = Options(draws, None, chains, cores, accept, seed, progressbar)
         began = time.perf_counter()
-        run = self.model._sample(self.formulation, self.integration, options, self._priors)
+        given = self.integration if attributes.get("integration_given", 1) else None
+        run = self.model._sample(self.formulation, given, options, self._priors)
         more = self._from_run(self.model, run, options, began)
         if len(more._params) < chains:
             return self._reported(run, False)

@@ -125,15 +125,16 @@ def _check_time_nodes(time_nodes: int | None) -> None:
 
 
 TIME_LADDER = (5, 7, 10, 15, 22, FINE_TIME_NODES, 48, 72)
+# Two rungs up, every direction has more nodes, so that a check sees the error in each.
 _GRIDS = (
     (3, 3, 2, 2),
-    (4, 3, 2, 2),
-    (5, 3, 3, 2),
-    (7, 5, 3, 3),
-    (11, 7, 5, 3),
+    (4, 3, 3, 2),
+    (5, 4, 3, 3),
+    (7, 5, 4, 3),
+    (11, 7, 5, 4),
     (15, 11, 7, 5),
-    (25, 15, 9, 7),
-    (41, 25, 11, 7),
+    (25, 15, 9, 6),
+    (41, 25, 12, 8),
 )
 _FOR_EACH_SUBJECT = 3  # the lowest rung that is right where no errors cancel
 

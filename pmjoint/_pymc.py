@@ -18,7 +18,7 @@ from ._core.blocks import ragged
 from ._core.terms import Rows
 from ._design import Design
 from ._inference.plan import Plan
-from ._inference.priors import Priors, Replacement, unmixing
+from ._inference.priors import Priors, Replacement
 from ._integration import Integration
 from ._likelihood import Records
 from ._terms.effects import NormalEffects
@@ -85,14 +85,16 @@ def _compile_op(op: MarginalLogLikelihood, **_: Any) -> Any:
 
 
 def build(model: "JointModel", plan: Plan) -> pm.Model:
-    design, records, integration = model._design, model._records, plan.setting.integration
+    design, records, integration = model._design, model._records, plan.laplace.reference.integration
     variables = design.layout.variables.values()
     with pm.Model(coords={v.dim: list(v.labels) for v in variables if v.dim}) as built:
         start = plan.space.at(plan.whitening.x(np.zeros(plan.space.size))).rows[0]
         coordinates, head = _coordinates(design, plan.space.priors, start), design.head
-        unmix = unmixing(model._priors.coordinates[:head])
         params = pt.concatenate(
-            [unmix @ coordinates[:head], model._priors.effects.symbolic(pt, coordinates[head:])]
+            [
+                model._priors.head_parameters(coordinates, head),
+                model._priors.effects.symbolic(pt, coordinates[head:]),
+            ]
         )
         for name, positions, dim, _ in variables:
             if name not in built.named_vars:
@@ -107,10 +109,17 @@ def build(model: "JointModel", plan: Plan) -> pm.Model:
         factors = pt.concatenate([params, [1.0], pt.log(pt.abs(params) + 1e-300)])
         for name, marker in design.markers.items():
             _observe(records, marker, records.values[name], params, factors, effects)
-        pm.Potential("[events]", _events(records, plan.setting.time_nodes, factors, effects))
+        pm.Potential(_unused("events"), _events(records, plan.setting.time_nodes, factors, effects))
         if records.is_truncated:
-            pm.Potential("[entry]", MarginalLogLikelihood(model, integration, True)(params)[0])  # type: ignore[index]
+            pm.Potential(
+                _unused("entry"), MarginalLogLikelihood(model, integration, True)(params)[0]
+            )  # type: ignore[index]
     return built
+
+
+def _unused(name: str) -> str:
+    """Keep clear of the markers' names."""
+    return _unused(f"{name}_") if name in pm.modelcontext(None).named_vars else name
 
 
 def _coordinates(design: Design, priors: Priors, start: Floats) -> Tensor:

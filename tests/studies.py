@@ -107,16 +107,18 @@ def by_hand(n, seed):
     return visits[t <= end[who]], subjects, time, cause
 
 
-def fixed(model, params):
+def fixed(model, params, draws=1):
     """Make a fit whose every draw is `params`."""
-    values = model._design.vector(params)
+    values = np.tile(model._design.vector(params), (1, draws, 1))
     posterior = {
-        v.name: (("chain", "draw", v.dim), values[None, None, v.positions])
+        v.name: (("chain", "draw", v.dim), values[..., v.positions])
         if v.dim
-        else (("chain", "draw"), values[None, v.positions])
+        else (("chain", "draw"), values[..., v.positions[0]])
         for v in model._design.layout.variables.values()
     }
-    return pj.Fit(model, xr.DataTree.from_dict({"posterior": xr.Dataset(posterior)}))
+    tree = xr.DataTree.from_dict({"posterior": xr.Dataset(posterior)})
+    tree.attrs["integration"] = '{"rule": "GaussHermite", "nodes": 5, "time_nodes": 15}'
+    return pj.Fit(model, tree)
 
 
 def assert_recovers(result, truth, limit=4.5):

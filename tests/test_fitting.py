@@ -96,7 +96,11 @@ def test_heavy_tails_agree_under_both_formulations():
 
 
 def test_maximum_likelihood_reports_a_boundary():
-    model = pj.JointModel(simulated(300, truth=TRUTH | {"re_sd[y:t]": 1e-4}), LINE, WEIBULL)
+    study = simulated(300, truth=TRUTH | {"re_sd[y:t]": 1e-4})
+    # Noise that alternates gives subjects more alike slopes than chance would.
+    level = np.random.default_rng(0).normal(size=301)[study.visits["id"]]
+    visits = study.visits.assign(y=lambda v: level + 0.2 * v["t"] + 0.4 * (-1) ** v["t"])
+    model = pj.JointModel(pj.Study(visits, study.subjects, **SIMULATED), LINE, WEIBULL)
     with pytest.warns(pj.ConvergenceWarning, match="re_"):
         assert not model.maximize().converged
 
@@ -253,7 +257,7 @@ def test_a_large_study_does_not_trust_a_mode_from_a_coarse_rule():
 def test_a_coarse_start_refines_itself(monkeypatch):
     model = pj.JointModel(simulated(1000, censoring=10), LINE, dict.fromkeys("ab", "value(y)"))
     careful = model.fit(integration=pj.GaussHermite(5, time_nodes=20), **QUIET)
-    monkeypatch.setattr(accuracy, "choose", lambda setting, *_: replace(setting, time_level=0))
+    monkeypatch.setattr(accuracy.Probe, "choose_time", lambda _, s: replace(s, time_level=0))
     fit = model.fit(**QUIET)
     assert fit.integration.time_nodes > 5
     assert ((fit.params - careful.params) / careful.summary()["sd"]).abs().max() < 0.15

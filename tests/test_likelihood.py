@@ -62,6 +62,7 @@ def test_a_coarse_rule_has_its_own_exact_gradient(name, integration):
         ("interval and entry", "sampled", {}),
         ("serial", "sampled", {}),
         ("ordinal", "sampled", {}),
+        ("ordinal", "marginal", {}),
         ("gamma", "sampled", {}),
         ("student_t", "sampled", {}),
         ("entry", "marginal", {"random_effects": pj.Discrete(3)}),

@@ -155,11 +155,16 @@ def test_alone_in_a_batch_or_reordered(marginal, method):
 
 def test_risks_rise_and_add_up_far_into_the_future(marginal):
     risks = marginal.predict_risk(
-        THEIRS, ALIVE, landmark=4, times=[4, 5, 10, 14, 20, 50, 1000], draws=10, return_draws=True
+        THEIRS, ALIVE, landmark=4, times=[4, 5, 10, 14, 20, 50], draws=10, return_draws=True
     )
     assert (risks.sel(cause=["dead", "transplanted"]).diff("time") >= 0).all()
     assert risks.sum("cause").to_numpy() == pytest.approx(1)
     assert (risks.sel(cause="event-free", time=4) == 1).all()
+
+
+def test_a_risk_that_no_rule_settles_says_so(marginal):
+    with pytest.warns(pj.ConvergenceWarning, match="risk has not settled for subjects"):
+        marginal.predict_risk(THEIRS, ALIVE, landmark=4, times=[50, 1000], draws=10)
 
 
 def test_a_spline_baseline_is_flat_past_the_last_follow_up(marginal):

@@ -101,11 +101,7 @@ def test_the_marginal_model_has_the_density_that_fit_samples(name, options):
         jacobian = (
             np.array([theirs(v + h)[1] - theirs(v - h)[1] for h in 1e-5 * np.eye(len(v))]).T / 2e-5
         )
-        x = np.zeros(space.size)
-        for _ in range(60):
-            x += np.clip(
-                np.linalg.lstsq(space.jacobian(x), params - space.at(x).params)[0], -0.5, 0.5
-            )
+        x = space.locate(space.priors.coordinates_of(params[None])[0])
         differences.append(log_density - volume(jacobian) - ours(x)[0] + volume(space.jacobian(x)))
     assert np.ptp(differences) < 1e-6
 

@@ -98,7 +98,10 @@ def test_heavy_delayed_entry_is_corrected():
     visits = visits[visits["t"] >= visits["id"].map(subjects.set_index("id")["entry"])]
     assert_recovers(
         pj.JointModel(
-            pj.Study(visits, subjects, entry="entry", **SIMULATED), LINE, WEIBULL
+            pj.Study(visits, subjects, entry="entry", **SIMULATED),
+            LINE,
+            WEIBULL,
+            population="origin",
         ).maximize(),
         TRUTH,
     )

@@ -18,7 +18,7 @@ from .layout import FIRST, HIGH, LOADING, LOW, OFFSET, ROBUST, VALUE, WEIGHT, Wo
 from .matrices import cholesky, fill, inverse_root, sandwich, solve
 from .placement import ascend, expand_at_mode
 
-MODES = 3  # the most that are kept for a unit
+MODES = 6  # the most that are kept for a unit
 _NONE = -1e300  # the height of a mode that is not there
 _NEGLIGIBLE = 12.0  # a mode this far below the highest adds under 1e-3, even if 100 times as wide
 _SHOULDER = 6.0

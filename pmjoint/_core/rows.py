@@ -5,7 +5,7 @@ Each slot of a row is a sum of terms, a coefficient times a column of data.
 
 from .._typing import Floats, Ints
 from .compilation import routine
-from .lanes import Lanes, Table, exp, lanes, part
+from .lanes import Lanes, Table, exp, lanes, part, where
 from .layout import COLUMNS, END, LOADING, OFFSET, POOLED, STATIC, TABLE, VARYING, WEIGHT
 
 
@@ -41,18 +41,23 @@ def expand(
                 rows[j, slot] = rows[top, slot]
         columns = part(data, extent[groups[g, TABLE], 0], groups[g, COLUMNS])
         if groups[g, POOLED]:
-            reference = lanes(0.0)  # the first row's part, taken out lest exp overflow
+            largest = lanes(-1e300)  # taken out of each row, lest exp overflow
+            weight_column = 0
             for j in range(extent[groups[g, TABLE], 1]):
                 u = weight = lanes(0.0)
                 for t in range(groups[g, VARYING], groups[g, END]):
                     if terms[t, 0] == WEIGHT:
-                        weight = columns[j, terms[t, 1]]
+                        weight_column = terms[t, 1]
+                        weight = columns[j, weight_column]
                     else:
                         u += coefficients[t] * columns[j, terms[t, 1]]
-                reference = reference if j else u
-                pooled[g, j] = weight * exp(u - reference)
+                pooled[g, j] = u
+                largest = max(largest, where(weight, u, -1e300))
+            largest = where(largest > -1e300, largest, 0.0)
+            for j in range(extent[groups[g, TABLE], 1]):
+                pooled[g, j] = columns[j, weight_column] * exp(min(pooled[g, j] - largest, 0.0))
                 rows[top, WEIGHT] += pooled[g, j]
-            rows[top, OFFSET] += reference
+            rows[top, OFFSET] += largest
             continue
         for t in range(groups[g, VARYING], groups[g, END]):
             slot, column, coefficient = terms[t, 0], terms[t, 1], coefficients[t]

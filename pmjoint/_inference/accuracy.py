@@ -3,12 +3,12 @@
 There are two ladders, of rules over b and of rules over time, and each is checked on its own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.special import ndtri
 
 from .._integration import (
     TIME_LADDER,
@@ -22,9 +22,13 @@ from .._likelihood import Likelihood, Records
 from .._terms.effects import NormalEffects, Rule
 from .._threads import CORES, spread
 from .._typing import Floats
-from .diagnostics import thinned
+from .mode import Mode
+from .space import Space
 
 TOLERANCE = 0.05  # posterior sds by which a finer rule may move a mean
+_CURVED = 0.08  # the relative error in curvature that a corrected rule may have; half that in an sd
+_ROUGH = 0.06  # the sd of the error in the log-likelihood that may be left after correcting it
+_FAR = 5.0  # sds; after a larger move, the points are no guide
 
 
 class Likelihoods:
@@ -86,10 +90,14 @@ class Setting:
     def rule(self) -> Rule:
         return self.likelihood.rule(self.integration)
 
+    @property
+    def chooses_nodes(self) -> bool:
+        return self.needs_nodes and not self.given
+
     def climb(self, nodes: int, time: int) -> Self:
         """Go up the ladders, as far as they go, wherever the rung is ours to choose."""
         level, time_level = self.level, self.time_level
-        if self.needs_nodes and not self.given:
+        if self.chooses_nodes:
             level = min(level + nodes, len(ladder(1)) - 1)
         if not (self.given and self.given.time_nodes):
             time_level = min(time_level + time, len(TIME_LADDER) - 1)
@@ -116,35 +124,93 @@ class Setting:
         return replace(self, given=integration, level=0, time_level=0)
 
 
-def choose(setting: Setting, points: list[Floats], covariance: Floats, cores: int) -> Setting:
-    """Climb each ladder until a finer rung would hardly move the mean of a normal posterior.
+class Correction(NamedTuple):
+    """A linear term in x, which turns a coarse rule's log-likelihood into a fine one's.
 
-    That move is the covariance times the change in the mean gradient over `points`. A move of
-    over one sd makes them no guide to the rungs above, so the climb stops there.
+    Their difference is a sum over subjects, like the likelihood itself. So its slope in posterior
+    sds grows with the root of their number, but its curvature stays a small share of the whole.
     """
-    sd = np.sqrt(np.diag(covariance))
 
-    @cache
-    def gradient(each: Setting) -> Floats:
-        likelihood, rule = each.likelihood, each.rule
-        return np.mean([likelihood.gradient(p, rule, cores)[1] for p in points], axis=0)
+    reference: Setting  # the fine rule
+    slopes: Floats
+    error: float  # sds by which a still finer rule would move a mean
 
-    for check, up in ((Setting.time_check, (0, 1)), (Setting.node_check, (1, 0))):
-        while setting.climb(*up) != setting:
-            coarse, fine = check(setting)
-            change = covariance @ (gradient(fine) - gradient(coarse))
-            move = np.max(np.abs(change[sd > 0]) / sd[sd > 0])
+
+class Probe:
+    """Compares rules by their gradients at a few points x from the posterior.
+
+    A change in the gradient, times the covariance, is the move in the mean of a normal posterior.
+    """
+
+    def __init__(self, space: Space, mode: Mode, points: Floats, cores: int) -> None:
+        self._space, self._points, self._cores = space, points, cores
+        jacobian = space.jacobian(mode.x)
+        by_gradient = jacobian @ mode.covariance
+        sd = np.sqrt((by_gradient * jacobian).sum(axis=1))
+        self._to_sds = (by_gradient[sd > 0] / sd[sd > 0, None]).T
+        self._known: dict[tuple[Integration, int], Floats] = {}
+
+    def _evaluate(self, setting: Setting, index: int) -> Floats:
+        """Return the log-likelihood at a point, followed by the gradient in x."""
+        if (key := (setting.integration, index)) not in self._known:
+            point = self._space.at(self._points[index])
+            value, by_params = setting.likelihood.gradient(point.params, setting.rule, self._cores)
+            self._known[key] = np.r_[value, self._space.gradient(point, by_params)]
+        return self._known[key]
+
+    def _changes(self, coarse: Setting, fine: Setting, most: int | None) -> tuple[Floats, Floats]:
+        indices = range(len(self._points))[:most]
+        changes = np.array([self._evaluate(fine, i) - self._evaluate(coarse, i) for i in indices])
+        return changes[:, 0], changes[:, 1:]
+
+    def _move(self, coarse: Setting, fine: Setting, most: int | None = None) -> float:
+        slopes = self._changes(coarse, fine, most)[1].mean(axis=0)
+        return float(np.abs(slopes @ self._to_sds).max())
+
+    def choose_time(self, setting: Setting) -> Setting:
+        """Climb until a finer rung would hardly move a mean, or the mode must be found again."""
+        while (finer := setting.climb(0, 1)) != setting:
+            move = self._move(*setting.time_check())
             if move < TOLERANCE / 2:  # half for each ladder
                 break
-            setting = setting.climb(*up)
+            setting = finer
             setting.likelihoods.keep(*TIME_LADDER[setting.time_level :], setting.time_nodes)
             if move > 1:
-                return setting
-    return setting
+                break
+        return setting
+
+    def choose_nodes(
+        self, setting: Setting, is_dear: Callable[[Setting, Setting], bool]
+    ) -> tuple[Setting, Correction]:
+        """Return the coarsest rule over b whose error is linear, and the correction for it.
+
+        The search ends early if a rule and its reference are too dear.
+        """
+        reference, error = setting.climb(2, 0), 0.0
+        if reference.level < setting.level + 2 or not self._move(setting, reference) < TOLERANCE:
+            # Fine rules are slow, and two points show their small error well enough.
+            while not is_dear(setting, reference):
+                error = self._move(*reference.node_check(), most=2)
+                if error < TOLERANCE / 2 or reference.climb(1, 0) == reference:
+                    break
+                reference = reference.climb(1, 0)
+        while not is_dear(setting, reference):
+            values, gradients = self._changes(setting, reference, None)
+            slopes, moves = gradients.mean(axis=0), gradients @ self._to_sds
+            is_linear = (
+                moves.std(axis=0).max() < _CURVED
+                and np.std(values - self._points @ slopes) < _ROUGH
+            )
+            if is_linear or np.abs(moves.mean(axis=0)).max() > _FAR or setting == reference:
+                return setting, Correction(reference, slopes, error)
+            setting = setting.climb(1, 0)
+            if reference.level < setting.level + 2:
+                reference = setting.climb(2, 0)
+        return setting, Correction(reference, np.zeros(self._space.size), np.nan)
 
 
 class Shift(NamedTuple):
-    """The most that finer rules would move a posterior mean, in sds."""
+    """The most that finer rules would move a posterior mean or sd, in sds."""
 
     nodes: float
     time: float
@@ -190,22 +256,35 @@ def at_maximum(setting: Setting, params: Floats, covariance: Floats, cores: int)
     return _shift(move(*setting.node_check()), move(*setting.time_check()))
 
 
-def measure(setting: Setting, draws: Floats, cores: int) -> Shift:
-    """Check a setting on some of the `draws`, shape (chains, draws, parameters).
+def measure(
+    setting: Setting, correction: Correction | None, draws: Floats, x: Floats, cores: int
+) -> Shift:
+    """Check a setting on `draws` of the parameters, shape (draws, parameters), which are at `x`.
 
     Reweighting to a finer rule moves a mean by its covariance with the change in log-likelihood.
+    The same for the square gives the relative change in an sd, which counts as a move too.
     """
-    sample = thinned(draws, 100)
-    scores = (sample - sample.mean(axis=0)) / (sample.std(axis=0) + 1e-300)
+    scores = (draws - draws.mean(axis=0)) / (draws.std(axis=0) + 1e-300)
+    # By ranks, since a few draws from a long tail would make up the whole of a square.
+    normal = ndtri((draws.argsort(axis=0).argsort(axis=0) + 0.5) / len(draws))
+    scores = np.hstack([scores, (normal**2 - 1) / 2]) / len(draws)
 
     def evaluate(each: Setting) -> Floats:
         def totals(part: Likelihood, rule: Rule) -> Floats:
-            return np.array(spread(lambda p: part.pointwise(p, rule, 1).sum(), sample, cores))
+            return np.array(spread(lambda p: part.pointwise(p, rule, 1).sum(), draws, cores))
 
         return np.sum([totals(*pair) for pair in _parts(each, setting)], axis=0)
 
-    def move(coarse: Setting, fine: Setting) -> Floats:
-        change = np.zeros(len(sample)) if coarse == fine else evaluate(fine) - evaluate(coarse)
-        return (change - change.mean()) @ scores / len(sample)
+    def move(coarse: Setting, fine: Setting, corrected: Floats | float = 0.0) -> Floats:
+        if coarse == fine:
+            return np.zeros(scores.shape[1])
+        change = evaluate(fine) - evaluate(coarse) - corrected
+        return (change - change.mean()) @ scores
 
-    return _shift(move(*setting.node_check()), move(*setting.time_check()))
+    time = move(*setting.time_check())
+    if correction is None or correction.reference == setting:
+        return _shift(move(*setting.node_check()), time)
+    shift = _shift(move(setting, correction.reference, x @ correction.slopes), time)
+    return shift._replace(
+        nodes=max(shift.nodes, correction.error), both=max(shift.both, correction.error)
+    )

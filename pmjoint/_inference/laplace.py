@@ -4,9 +4,10 @@ The mode, the integration and the width of the default priors each depend on the
 are found together.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,14 +16,14 @@ from .._integration import pointwise_rule
 from .._progress import stage
 from .._terms.effects import DiscreteEffects
 from .._typing import Floats
-from . import accuracy, influence
-from .accuracy import Setting
+from . import influence
+from .accuracy import Correction, Probe, Setting
 from .mode import LogDensity, Mode, Whitening, find_mode, rough_maximum
 from .priors import Priors
 from .space import Space
 from .starts import support_starts
 
-_WIDENINGS = 8
+_REFINEMENTS, _WIDENINGS = 12, 8
 _COMPARABLE = 3.0  # a mode this far below the best in log mass holds a twentieth as much
 _UNCERTAIN_SCALE = 0.12  # the sd of a log scale, past which its posterior is far from log-normal
 
@@ -35,6 +36,7 @@ class Laplace:
     tolerance: float  # sds from the mode
     cores: int
     rivals: tuple[float, ...] = ()  # the log mass of each comparable mode, less this one's
+    correction: Correction | None = None
 
     @classmethod
     def find(cls, setting: Setting, priors: Priors, tolerance: float, cores: int) -> Self:
@@ -63,7 +65,7 @@ class Laplace:
         head = space.priors.head_coordinates(params[: design.head])
 
         stage("Searching from many starts")
-        density, peaks = _density(setting, space, cores), []
+        density, peaks = log_density(setting, space, cores), []
         for points, weights in support_starts(effects, means):
             x = space.locate(np.r_[head, effects.coordinates(points, weights)])
             peaks.append(rough_maximum(density, space, subjects, np.where(np.isfinite(x), x, 0)))
@@ -89,35 +91,61 @@ class Laplace:
         jacobian = self.space.jacobian(self.mode.x)
         return jacobian @ self.mode.covariance @ jacobian.T
 
-    def moved(self, space: Space | None = None, setting: Setting | None = None) -> Self:
-        """Follow the mode to another space with the same x, or to another setting."""
-        space, setting = space or self.space, setting or self.setting
-        mode = _search(setting, space, self.tolerance, self.cores, self.mode)
-        return replace(self, space=space, setting=setting, mode=mode)
+    def moved(self, **changes: Any) -> Self:
+        """Follow the mode to another `setting`, `correction`, or `space` with the same x."""
+        new = replace(self, **changes)
+        subjects = len(new.setting.likelihoods.records.cohort)
+        return replace(
+            new, mode=find_mode(new.density, new.space, subjects, new.tolerance, new.mode)
+        )
 
-    def refine_quadrature(self, pairs: int) -> Self:
-        """Refine the rules until they are right at `pairs` of draws around the mode, or at it."""
+    @property
+    def density(self) -> LogDensity:
+        return log_density(self.setting, self.space, self.cores, self.correction)
+
+    @property
+    def reference(self) -> Setting:
+        """The setting whose posterior this is, with no correction."""
+        return self.setting if self.correction is None else self.correction.reference
+
+    def refine_quadrature(
+        self, pairs: int, is_dear: Callable[[Setting, Setting], bool] = lambda *_: False
+    ) -> Self:
+        """Refine the rules until they are right at `pairs` of draws around the mode.
+
+        It stops early at a rule and reference that are too dear. See `Probe.choose_nodes`.
+        """
         stage("Choosing the integration")
         z, current = np.random.default_rng(0).standard_normal((pairs, self.space.size)), self
-        while True:
-            points = current._around(np.vstack([z, -z])) if pairs else [current.params]
-            finer = accuracy.choose(current.setting, points, current.covariance, self.cores)
-            if finer == current.setting:
-                return current
-            current = current.moved(setting=finer)
+        for _ in range(_REFINEMENTS):
+            probe = Probe(current.space, current.mode, current._around(z), self.cores)
+            setting = probe.choose_time(current.setting)
+            correction = None
+            if setting.chooses_nodes:
+                setting, correction = probe.choose_nodes(setting, is_dear)
+            if correction is None and setting == current.setting:
+                break
+            before, current = current, current.moved(setting=setting, correction=correction)
+            step = np.linalg.solve(
+                before.mode.root, (current.mode.x - before.mode.x)[before.mode.free]
+            )
+            if np.linalg.norm(step) < 1.5 or is_dear(setting, current.reference):
+                break
+        return current
 
-    def _around(self, draws: Floats) -> list[Floats]:
-        """Turn standard normal draws into parameters, pulling in any that the posterior rejects."""
+    def _around(self, draws: Floats) -> Floats:
+        """Turn standard normal draws into mirrored x, pulled in where the posterior is low."""
         whitening = Whitening(self.mode, self.space)
-        density, points = whitening.wrap(_density(self.setting, self.space, self.cores)), []
+        density, points = whitening.wrap(self.density), []
         with np.errstate(all="ignore"):
             peak = density(0 * draws[0])[0]
-            for z in draws:
+            for z in (sign * draw for draw in draws for sign in (1, -1)):
                 floor = peak - z @ z  # twice a normal's fall
                 pulled = (z * share for share in (1, 0.7, 0.5, 0.3, 0.1))
-                kept = next((each for each in pulled if density(each)[0] > floor), 0 * z)
-                points.append(self.space.at(whitening.x(kept)).params)
-        return points
+                points.append(
+                    whitening.x(next((p for p in pulled if density(p)[0] > floor), 0 * z))
+                )
+        return np.array(points)
 
     def widen_priors(self) -> Self:
         """Widen each default prior that moves what the data identify, until it no longer does."""
@@ -128,7 +156,7 @@ class Laplace:
             for _ in range(_WIDENINGS):
                 factor = np.minimum(influence.MOVED / (found + 1e-300), 1)
                 weights = current.space.priors.weights * np.where(candidates, factor, 1)
-                current = current.moved(current.space.widened(weights))
+                current = current.moved(space=current.space.widened(weights))
                 found, is_identified = influence.assess(current.space, current.mode)
                 if not (candidates & (found > 1.3 * influence.MOVED)).any():
                     break
@@ -153,8 +181,7 @@ class Laplace:
         x = np.where(chosen, space.locate(values[0]), self.mode.x)
         stretch = values[2] / space.at(x).rows[2]
         start = replace(self.mode, x=x, root=self.mode.root * stretch[self.mode.free, None])
-        mode = _search(self.setting, space, self.tolerance, self.cores, start)
-        return replace(self, space=space, mode=mode)
+        return self.moved(space=space, mode=start, correction=None)
 
 
 def describe_rivals(rivals: tuple[float, ...]) -> str:
@@ -165,8 +192,20 @@ def describe_rivals(rivals: tuple[float, ...]) -> str:
     )
 
 
-def _density(setting: Setting, space: Space, cores: int) -> LogDensity:
-    return space.posterior(partial(setting.likelihood.gradient, rule=setting.rule, cores=cores))
+def log_density(
+    setting: Setting, space: Space, cores: int, correction: Correction | None = None
+) -> LogDensity:
+    """Return the marginal log posterior of x, with its gradient."""
+    plain = space.posterior(partial(setting.likelihood.gradient, rule=setting.rule, cores=cores))
+    if correction is None:
+        return plain
+    slopes = correction.slopes
+
+    def corrected(x: Floats) -> tuple[float, Floats]:
+        value, gradient = plain(x)
+        return value + slopes.dot(x), gradient + slopes
+
+    return corrected
 
 
 def _search(
@@ -174,10 +213,10 @@ def _search(
     space: Space,
     tolerance: float,
     cores: int,
-    start: Mode | Floats | None = None,
+    start: Floats | None = None,
 ) -> Mode:
     subjects = len(setting.likelihoods.records.cohort)
-    return find_mode(_density(setting, space, cores), space, subjects, tolerance, start)
+    return find_mode(log_density(setting, space, cores), space, subjects, tolerance, start)
 
 
 def _is_new(space: Space, x: Floats, modes: list[Mode]) -> bool:

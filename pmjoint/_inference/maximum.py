@@ -1,7 +1,7 @@
 """Maximum likelihood."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -66,10 +66,14 @@ def maximize(records: Records, integration: Integration | None) -> MaximumLikeli
     design.refuse_unidentified()
     priors, setting = Priors.resolve(design, {}), Setting.first(records, integration)
     # The default priors keep the first search away from flat and steep regions.
-    laplace = Laplace.find(setting, priors, 1.0, CORES).refine_quadrature(0)
+    laplace = Laplace.find(setting, priors, 1.0, CORES).refine_quadrature(1)
     stage("Maximising the likelihood")
-    laplace = replace(laplace, tolerance=_TOLERANCE)
-    laplace = laplace.moved(laplace.space.penalties_only(design), laplace.setting.on(records))
+    laplace = laplace.moved(
+        space=laplace.space.penalties_only(design),
+        setting=laplace.reference.on(records),
+        correction=None,
+        tolerance=_TOLERANCE,
+    )
     shift = 0.0
     if not _flat(laplace):
         laplace, shift = _check_integration(laplace)

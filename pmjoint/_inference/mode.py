@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
+from scipy.special import softmax
 
 from .._core.transforms import unwhiten
 from .._errors import SpecificationError
@@ -114,7 +115,8 @@ def find_mode(
         distance, target = float(np.linalg.norm(slope)), x.copy()
         target[free] -= root @ slope * min(1.0, 3 / max(distance, 1e-300))
         rows = {p: np.searchsorted(free, children) for p, children in space.smoothed.items()}
-        smoothing = {p: _smoothing(space, target, p, root[rows[p]]) for p in rows}
+        with np.errstate(all="ignore"):
+            smoothing = {p: _smoothing(space, target, p, root[rows[p]]) for p in rows}
         unsettled = [p for p in rows if abs(smoothing[p].mean - x[p]) > max(tolerance, 0.03)]
         if attempt == _ROUNDS - 1 or (distance < tolerance and not unsettled):
             break
@@ -141,7 +143,7 @@ def _smoothing(space: Space, x: Floats, parent: int, root: Floats) -> Smoothing:
         point = space.at(flat)
         total = precision + point.rows[0, parent] ** -2
         log_density.append(point.log_prior + 0.5 * (score**2 / total - np.log(total)).sum())
-    weights = np.exp(np.array(log_density) - max(log_density))
+    weights = softmax(np.nan_to_num(log_density, nan=-1e300))
     mean = np.average(grid, weights=weights)
     sd = max(np.sqrt(np.average((grid - mean) ** 2, weights=weights)), 0.05)
     return Smoothing(

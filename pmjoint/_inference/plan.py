@@ -1,7 +1,7 @@
 """What is settled before sampling: the formulation, the integration and the whitening."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -11,33 +11,35 @@ from .._integration import GRID_DIRECTIONS, Integration
 from .._likelihood import Records
 from .._terms.effects import DiscreteEffects
 from .._typing import Floats
-from .accuracy import Setting
-from .laplace import Laplace
+from .accuracy import TOLERANCE, Probe, Setting, Shift, measure
+from .diagnostics import thinned
+from .laplace import Laplace, log_density
 from .mode import LogDensity, Whitening
 from .priors import Priors
 from .space import Space
 
 MAX_SAMPLED = 25_000  # subjects times effects, past which "auto" stays marginal
-_MANY_NODES = 100  # past which sampling the effects is the faster
+_MANY_NODES, _MANY_IN_CHECK = 50, 2000  # past which sampling the effects is the faster
+_CORRECTED_AT, _CHECKED_AT = 24, 100  # draws
 _LEAST_FALL = 4.8  # where a normal falls by 8
 _TOLERANCE = 0.5  # sds from the mode; warm-up does the rest
 
 
-def _is_dear(setting: Setting) -> bool:
+def _is_dear(setting: Setting, reference: Setting) -> bool:
     """Say if sampling the effects would be faster than integrating them out."""
     q, rank = setting.likelihood.effects.q, setting.likelihood.rank
+    sizes = [each.integration._size(q, rank) for each in (setting, reference)]
     # In one or two directions, many nodes mean a skewed integrand, which samples badly.
-    return rank > GRID_DIRECTIONS or (rank > 2 and setting.integration._size(q, rank) > _MANY_NODES)
+    return rank > GRID_DIRECTIONS or (
+        rank > 2 and (sizes[0] > _MANY_NODES or sizes[1] > _MANY_IN_CHECK)
+    )
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    space: Space
-    setting: Setting
-    whitening: Whitening
+    laplace: Laplace
     is_sampled: bool
     may_sample: bool  # the choice of formulation is ours
-    rivals: tuple[float, ...]  # see `Laplace`
 
     @classmethod
     def make(
@@ -60,26 +62,66 @@ class Plan:
         setting = Setting.first(records, integration)
         is_small = len(records.cohort) * effects.q <= MAX_SAMPLED
         may_sample = formulation == "auto" and is_small and not is_discrete and not integration
-        is_sampled = formulation == "sampled" or (may_sample and _is_dear(setting))
+        is_sampled = formulation == "sampled" or (may_sample and _is_dear(setting, setting))
         if is_sampled:
             setting = setting.for_sampled_effects()
+        is_dear = _is_dear if may_sample and not is_sampled else lambda *_: False
         laplace = Laplace.find(setting, priors, _TOLERANCE, cores).straighten_scales()
-        laplace = laplace.refine_quadrature(4 if is_small else 1)
+        laplace = laplace.refine_quadrature(4 if is_small else 1, is_dear)
         if records.is_large:
-            laplace = laplace.moved(setting=laplace.setting.on(records))
+            laplace = laplace.moved(setting=laplace.setting.on(records)).refine_quadrature(1)
         if widen:
             laplace = laplace.widen_priors()
-        space, setting = laplace.space, laplace.setting
-        whitening = Whitening(laplace.mode, space)
-        return cls(space, setting, whitening, is_sampled, may_sample, laplace.rivals).refined(
-            setting
-        )
+        return cls(laplace, is_sampled, may_sample)._in_best_formulation()
 
-    def refined(self, setting: Setting) -> Self:
-        """Move to this setting, or if it has too many nodes, to the sampled formulation."""
-        if self.may_sample and _is_dear(setting):
-            return replace(self, setting=setting.for_sampled_effects(), is_sampled=True)
-        return replace(self, setting=setting)
+    def _in_best_formulation(self) -> Self:
+        laplace = self.laplace
+        if self.is_sampled or (self.may_sample and _is_dear(laplace.setting, laplace.reference)):
+            # The correction is to the marginal likelihood, which the sampler no longer sees.
+            setting = laplace.reference.for_sampled_effects()
+            laplace = replace(laplace, setting=setting, correction=None)
+            return replace(self, laplace=laplace, is_sampled=True)
+        return self
+
+    def refined(self, setting: Setting, z: Floats) -> Self:
+        """Move to a finer setting, corrected at the draws `z`, or to the sampled formulation."""
+        laplace, correction = self.laplace, None
+        if setting.chooses_nodes and not self.is_sampled:
+            probe = Probe(
+                self.space, laplace.mode, self.x(thinned(z, _CORRECTED_AT)), laplace.cores
+            )
+            setting, correction = probe.choose_nodes(
+                setting, _is_dear if self.may_sample else lambda *_: False
+            )
+        laplace = replace(laplace, setting=setting, correction=correction)
+        return replace(self, laplace=laplace)._in_best_formulation()
+
+    @property
+    def space(self) -> Space:
+        return self.laplace.space
+
+    @property
+    def setting(self) -> Setting:
+        return self.laplace.setting
+
+    @cached_property
+    def whitening(self) -> Whitening:
+        return Whitening(self.laplace.mode, self.space)
+
+    def x(self, z: Floats) -> Floats:
+        """Turn draws (draws, size) into the x of the parameters."""
+        return np.array(list(map(self.whitening.x, np.ascontiguousarray(z[:, : self.space.size]))))
+
+    def check_integration(self, z: Floats, cores: int) -> Shift:
+        """Measure the error of the integration at some of the draws (chains, draws, size)."""
+        for count in (_CHECKED_AT, 5 * _CHECKED_AT):
+            x = self.x(thinned(z, count))
+            params = np.array([self.space.at(each).params for each in x])
+            shift = measure(self.setting, self.laplace.correction, params, x, cores)
+            # One draw far out can fail a rule narrowly. More draws cost less than a new run.
+            if not TOLERANCE < shift.both < 3 * TOLERANCE:
+                break
+        return shift
 
     @cached_property
     def size(self) -> int:
@@ -91,9 +133,8 @@ class Plan:
         """Return the log density of z, with its gradient, computed on `cores` threads."""
         space, likelihood, rule = self.space, self.setting.likelihood, self.setting.rule
         if not self.is_sampled:
-            return self.whitening.wrap(
-                space.posterior(partial(likelihood.gradient, rule=rule, cores=cores))
-            )
+            marginal = log_density(self.setting, space, cores, self.laplace.correction)
+            return self.whitening.wrap(marginal)
 
         def joint(x: Floats) -> tuple[float, Floats]:
             point = space.at(x[: space.size])
@@ -114,7 +155,4 @@ class Plan:
 
     def params(self, z: Floats) -> Floats:
         """Turn draws (chains, draws, size) into parameters (chains, draws, parameters)."""
-        heads = np.ascontiguousarray(z[..., : self.space.size])
-        return np.array(
-            [[self.space.at(self.whitening.x(d)).params for d in chain] for chain in heads]
-        )
+        return np.array([[self.space.at(x).params for x in self.x(chain)] for chain in z])

@@ -89,6 +89,7 @@ class Priors:
     effects: Effects  # maps the last coordinates to the parameters of the effects
     adjustable: Ints  # coordinates whose prior is a default, and is not there to smooth
     weights: Floats  # the power to which each default is raised; below 1, it is wider
+    centring: tuple[Floats, Floats, Floats]  # each `Centring`'s parts, as rows (any, head)
 
     @classmethod
     def resolve(cls, design: Design, given: Mapping[str, Prior]) -> Self:
@@ -139,7 +140,16 @@ class Priors:
             if c is default and c.smoothed_by < 0 and i not in smoothing
         ]
         weights = np.ones(len(defaults))
-        return cls(coordinates, replacements, defaults, effects, np.array(adjustable, int), weights)
+        centring = _centring(design, [i for each in replacements for i in each.positions])
+        return cls(
+            coordinates,
+            replacements,
+            defaults,
+            effects,
+            np.array(adjustable, int),
+            weights,
+            centring,
+        )
 
     def widened(self, weights: Floats) -> Self:
         coordinates = list(self.coordinates)
@@ -153,7 +163,18 @@ class Priors:
 
     def head_coordinates(self, params: Floats) -> Floats:
         """Turn the parameters before those of the effects, shape (..., head), into coordinates."""
-        return params @ mixing(self.coordinates[: params.shape[-1]]).T
+        return (params + self.centring_shift(params)) @ mixing(
+            self.coordinates[: params.shape[-1]]
+        ).T
+
+    def head_parameters(self, coordinates: Any, head: int) -> Any:
+        """Undo `head_coordinates`, with NumPy or PyTensor."""
+        params = coordinates[..., :head] @ unmixing(self.coordinates[:head]).T
+        return params - self.centring_shift(params) if len(self.centring[0]) else params
+
+    def centring_shift(self, params: Any) -> Any:
+        coefficient, mean, shifts = self.centring
+        return ((params @ coefficient.T) * (params @ mean.T)) @ shifts
 
     def coordinates_of(self, params: Floats) -> Floats:
         """Turn parameters (draws, parameters) into coordinates (draws, coordinates)."""
@@ -214,6 +235,17 @@ class Priors:
                 return float(value), slopes.copy()
 
         return evaluate
+
+
+def _centring(design: Design, replaced: list[int]) -> tuple[Floats, Floats, Floats]:
+    found = [each for cause in design.causes.values() for each in cause.centring()]
+    matrices = np.zeros((3, len(found), design.head))
+    for i, (coefficient, mean, shifts) in enumerate(found):
+        # A user's prior is for the parameter itself.
+        if not any(abs(shifts.get(j, 0)) > 1e-9 for j in replaced):
+            for matrix, weights in zip(matrices, ({coefficient: 1.0}, mean, shifts), strict=True):
+                matrix[i, list(weights)] = list(weights.values())
+    return matrices[0], matrices[1], matrices[2]
 
 
 def _built_in(replacement: Replacement) -> list[Coordinate]:

@@ -10,7 +10,7 @@ from .._errors import SpecificationError, check_count
 from .._progress import stage
 from .._threads import CORES, spread
 from .._typing import Floats, Seed
-from . import accuracy, nuts
+from . import nuts
 from .diagnostics import Diagnostics
 from .plan import Plan
 
@@ -120,14 +120,14 @@ def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterato
     while True:
         if run is None:
             yield (run := draw(options.draws or _DRAWS))
-        shift = accuracy.measure(plan.setting, run.params, options.threads)
+        shift = plan.check_integration(run.chains.z, options.threads)
         yield replace(run, shift=shift.both)
         finer, divergences = plan.setting.climb(*shift.rungs), run.chains.divergences
         slower = (run.is_stuck or divergences > 0) and len(paces) > 1
         paces = paces[1:] if slower else paces
         if finer != plan.setting:
-            say(f"Sampling again: a finer integration would move a mean by {shift.both:.2f} sd")
-            plan, run = plan.refined(finer), None
+            say(f"Sampling again: a finer integration would move the result by {shift.both:.2f} sd")
+            plan, run = plan.refined(finer, run.chains.z), None
         elif slower and run.is_stuck:
             say("Sampling again with shorter steps, as the chains mixed badly")
             run = None

@@ -30,6 +30,7 @@ class Space:
         coordinates, defaults, head = priors.coordinates, priors.defaults, design.head
         self.priors, self._effects, self.size = priors, priors.effects, len(coordinates)
         self._unmix, self._others = unmixing(coordinates[:head]), priors.compile_others()
+        self._is_centred = len(priors.centring[0]) > 0
         start, spread = _starts(defaults), np.array([c.b for c in defaults])
         # What the defaults imply for each parameter guides where to start under a user's prior.
         unmix = unmixing(defaults[:head])
@@ -94,7 +95,11 @@ class Space:
             value, slopes = self._others(rows[0])
             log_prior += value
             rows[3] += slopes
-        return Point(log_prior, self._effects.natural(rows[1]), rows)
+        params = self._effects.natural(rows[1])
+        if self._is_centred:
+            head = params[: len(self._unmix)]
+            head -= self.priors.centring_shift(head)
+        return Point(log_prior, params, rows)
 
     def locate(self, coordinates: Floats) -> Floats:
         """Return the x that maps to these coordinates."""
@@ -120,9 +125,13 @@ class Space:
 
     def gradient(self, point: Point, by_params: Floats) -> Floats:
         """Return the gradient by x of the log prior plus a function with gradient `by_params`."""
-        return tr.constrain_gradient(
-            point.rows, self._unmix, self._effects.pullback(point.rows[1], by_params)
-        )
+        bar = self._effects.pullback(point.rows[1], by_params)
+        if self._is_centred:
+            (coefficient, mean, shifts), head = self.priors.centring, len(self._unmix)
+            params, by_product = point.params[:head], shifts @ bar[:head]
+            bar[:head] -= (by_product * (mean @ params)) @ coefficient
+            bar[:head] -= (by_product * (coefficient @ params)) @ mean
+        return tr.constrain_gradient(point.rows, self._unmix, bar)
 
     def posterior(
         self, likelihood: Callable[[Floats], tuple[float, Floats]]

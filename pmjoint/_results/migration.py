@@ -29,7 +29,7 @@ def _from_format_1(fields: dict[str, Any], tree: xr.DataTree) -> None:
         scales = Scales(location, spread, spread, spread / 2, flat, np.full(q, spread / 2))
         marker |= {"scales": scales._asdict(), "basis": np.eye(q)}
     for cause in learned["causes"].values():
-        cause |= {"start": 0.0, "ties": 0}
+        cause |= {"start": 0.0, "ties": 0, "centring": []}
     for part in (*learned["markers"].values(), *learned["causes"].values()):
         part["formulas"] = {
             role: upgrade_formula(state, role, time) for role, state in part["formulas"].items()

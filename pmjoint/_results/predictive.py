@@ -9,7 +9,6 @@ import pandas as pd
 
 from .._data.outside import is_late
 from .._errors import check_count, few
-from .._inference.priors import unmixing
 from .._terms.marker import MarkerModel
 from .._threads import spread
 from .._typing import Floats, Ints, Seed
@@ -70,9 +69,7 @@ def prior_draws(model: "JointModel", draws: int, seed: Seed) -> Floats:
     check_count("draws", draws, 2, 10_000)
     design, priors, rng = model._design, model._priors, np.random.default_rng(seed)
     values = priors.sample(rng, draws)
-    values[:, : design.head] = (
-        values[:, : design.head] @ unmixing(priors.coordinates[: design.head]).T
-    )
+    values[:, : design.head] = priors.head_parameters(values, design.head)
     return np.array([priors.effects.natural(row) for row in values])
 
 

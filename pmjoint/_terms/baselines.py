@@ -41,6 +41,10 @@ class Baseline:
         """Give the combination of its parameters that is a typical log hazard, less `shift`."""
         return {at[0]: 1.0}
 
+    def constant(self, at: Ints) -> Ints:
+        """List the parameters that, raised alike, add a constant to the log hazard."""
+        return at[:1]
+
     def shift(self) -> float:
         return 0.0
 
@@ -89,6 +93,9 @@ class Piecewise(Baseline):
 
     def level(self, at: Ints) -> dict[int, float]:
         return dict.fromkeys(at[:-1], 1 / (len(at) - 1))
+
+    def constant(self, at: Ints) -> Ints:
+        return at[:-1]
 
     def shape_priors(self, at: Ints) -> list[Coordinate]:
         return [*_differences(at, [-1.0, 1.0], "steps"), log_normal(0.5, 1.0)]

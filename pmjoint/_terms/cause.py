@@ -17,10 +17,13 @@ from .baselines import BASELINES, Baseline
 from .clock import Clock
 from .formula import Formula
 from .marker import MarkerModel
-from .parameters import WIDE, Coordinate, Layout, decorrelate
+from .parameters import WIDE, Centring, Coordinate, Layout, decorrelate
 from .parsing import parse
 from .trajectory import Trajectory
 
+# An association is standardised by this many sds. A wider prior lets an effect that the data
+# hardly see become a frailty of absurd size.
+_SDS = 2.0
 _SIZED_ON = 2000  # subjects
 
 
@@ -84,7 +87,7 @@ def learn_cause(
     is_own: Bools,
     markers: dict[str, MarkerModel],
     clock: Clock,
-    size_of: Callable[[Link], tuple[float, float]],
+    size_of: Callable[[Link], "Size"],
 ) -> dict[str, Any]:
     """Work out what the model takes from the data: encodings, knots and scales for the priors.
 
@@ -124,26 +127,32 @@ def learn_cause(
         "start": clock.start if clock.start < min(knots, default=np.inf) else 0.0,
         "ties": _heavy_ties(outcomes, is_own),
         "root": root,
+        "centring": _centring(strata, design, coefficients, markers, size_of),
         "log_rate": float(np.log(max(int(is_own.sum()), 0.5) / exposure)),
         "count": int(is_own.sum()),
         "problems": [f"In hazard {name!r}, {problem}." for problem in problems + redundant],
     }
 
 
-def typical_size(link: Link, path: Trajectory, outcomes: Outcomes) -> tuple[float, float]:
-    """Return an association's rough mean, and its sd between subjects around the trend."""
+class Size(NamedTuple):
+    """An association's value among a study's subjects, roughly."""
+
+    mean: float
+    sd: float  # between subjects, around the trend
+    row: Floats  # the mean of its columns of X
+
+
+def typical_size(link: Link, path: Trajectory, outcomes: Outcomes) -> Size:
     subject = np.arange(0, len(outcomes.end), len(outcomes.end) // _SIZED_ON + 1)
     rows = path.rows(link, subject, (outcomes.entry + outcomes.end)[subject] / 2)
-    marker, fixed = path.marker, len(path.marker.coef)
-    kept = slice(len(marker.scales.coef) - fixed, None)  # an ordinal marker has no intercept
-    trend = rows[:, :fixed] @ marker.scales.coef[kept]
+    marker, (x, z) = path.marker, np.split(rows, [len(path.marker.coef)], axis=1)
+    kept = slice(len(marker.scales.coef) - x.shape[1], None)  # an ordinal marker has no intercept
     basis, _, sds = marker.effect_scales
-    between = np.sqrt(((rows[:, fixed:] @ basis * sds) ** 2).sum(axis=1).mean())
+    between = np.sqrt(((z @ basis * sds) ** 2).sum(axis=1).mean())
     # Without a random effect in it, only covariates and time tell subjects apart.
-    by_columns = marker.scales.residual * np.linalg.norm(
-        rows[:, :fixed].std(axis=0) / np.diag(marker.state["root"])[kept]
-    )
-    return float(trend.mean()), float(between or by_columns)
+    spreads = x.std(axis=0) / np.diag(marker.state["root"])[kept]
+    sd = between or marker.scales.residual * np.linalg.norm(spreads)
+    return Size(float(x.mean(axis=0) @ marker.scales.coef[kept]), float(sd), x.mean(axis=0))
 
 
 def _stand_ins(
@@ -151,7 +160,7 @@ def _stand_ins(
     design: Floats,
     coefficients: list[Coefficient],
     markers: dict[str, MarkerModel],
-    size_of: Callable[[Link], tuple[float, float]],
+    size_of: Callable[[Link], "Size"],
 ) -> Floats:
     """Return rows with about the cross-products that the hazard's columns will have.
 
@@ -165,16 +174,32 @@ def _stand_ins(
         if link is None:
             blocks[0, :, j] = design[:, column]
         elif effect is None:
-            own = [0, 1 + keys.index((link, None))]
-            blocks[own, :, j] = np.outer(size_of(link), design[:, column])
+            own, (mean, sd, _) = [0, 1 + keys.index((link, None))], size_of(link)
+            blocks[own, :, j] = np.outer([mean, _SDS * sd], design[:, column])
         else:
             marker = markers[link.marker]
             basis, _, sds = marker.effect_scales
             own = [1 + keys.index((link, d)) for d in marker.effects]
             blocks[own, :, j] = np.outer(
-                basis[effect - marker.effects.start] * sds, design[:, column]
+                basis[effect - marker.effects.start] * _SDS * sds, design[:, column]
             )
     return blocks.reshape(-1, blocks.shape[2]) * np.sqrt(len(blocks))
+
+
+def _centring(
+    strata: Floats,
+    design: Floats,
+    coefficients: list[Coefficient],
+    markers: dict[str, MarkerModel],
+    size_of: Callable[[Link], Size],
+) -> list[dict[str, Any]]:
+    """Describe the mean of each association with an ordinal marker. See `Centring`."""
+    own = np.hstack([strata, design[:, [c.column for c in coefficients if not c.link]]])
+    return [
+        {"term": j, "row": size_of(link).row, "shares": np.linalg.lstsq(own, design[:, column])[0]}
+        for j, (_, column, link, effect) in enumerate(coefficients)
+        if link and effect is None and markers[link.marker].categories is not None
+    ]
 
 
 def _heavy_ties(outcomes: Outcomes, is_own: Bools) -> int:
@@ -291,6 +316,21 @@ class CauseModel:
                 follow(link) * design[:, j, None], position
             )
         return terms
+
+    def centring(self) -> list[Centring]:
+        found, strata = [], len(self.strata)
+        plain = [
+            position for position, c in zip(self.coef, self.coefficients, strict=True) if not c.link
+        ]
+        for each in self.state["centring"]:
+            link = self.coefficients[each["term"]].link
+            assert link is not None
+            shifts = dict(zip(plain, each["shares"][strata:], strict=True))
+            for at, share in zip(self.at, each["shares"], strict=False):
+                shifts |= dict.fromkeys(self.baseline.constant(at), share)
+            mean = dict(zip(self.markers[link.marker].coef, each["row"], strict=True))
+            found.append(Centring(self.coef[each["term"]], mean, shifts))
+        return found
 
     def priors(self) -> list[Coordinate]:
         root, count = np.asarray(self.state["root"]), len(self.strata)

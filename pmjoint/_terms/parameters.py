@@ -82,6 +82,18 @@ class Coordinate(NamedTuple):
     unit: float | None = None  # a typical distance from `start`, if not the prior's sd
 
 
+class Centring(NamedTuple):
+    """Makes a hazard's priors describe it at an association's mean, where that is not known.
+
+    An ordinal marker has no intercept, so its mean moves with its coefficients, and far if a
+    covariate is far from 0. Each parameter in `shifts` loses its share of coefficient times mean.
+    """
+
+    coefficient: int
+    mean: dict[int, float]  # a combination of the marker's coefficients
+    shifts: dict[int, float]
+
+
 def half_normal(typical: float, start: float | None = None) -> Coordinate:
     return Coordinate("HalfNormal", 0.0, WIDE * typical, lower=0.0, start=start)
 

@@ -68,8 +68,9 @@ def estimate_scales(subject: Ints, y: Floats, x: Floats, root: Floats, z: Floats
         subject[chosen], (clipped - trend)[chosen] / residual, z[chosen]
     )
     far = np.abs(y - clipped) > 1e-6 * residual
-    excess = ((y - trend)[far] ** 2).sum() / len(y) / residual**2
-    outliers = int(far.sum()) if far.sum() <= max(2, len(y) / 200) and excess > noise**2 else 0
+    excess = (y - trend)[far] ** 2 / len(y) / (noise * residual) ** 2  # in noise variances
+    is_dominated = far.sum() <= max(2, len(y) / 200) and excess.sum() > 1
+    outliers = int((excess > excess.max() / 10).sum()) if is_dominated else 0
     location = float(clipped.mean())
     return Scales(location, spread, residual, noise * residual, coef, between * residual, outliers)
 
