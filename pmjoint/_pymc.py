@@ -112,8 +112,9 @@ def build(model: "JointModel", plan: Plan) -> pm.Model:
         pm.Potential(_unused("events"), _events(records, plan.setting.time_nodes, factors, effects))
         if records.is_truncated:
             pm.Potential(
-                _unused("entry"), MarginalLogLikelihood(model, integration, True)(params)[0]
-            )  # type: ignore[index]
+                _unused("entry"),
+                MarginalLogLikelihood(model, integration, True)(params)[0],  # type: ignore[index]
+            )
     return built
 
 

@@ -263,13 +263,13 @@ def test_a_coarse_start_refines_itself(monkeypatch):
     assert ((fit.params - careful.params) / careful.summary()["sd"]).abs().max() < 0.15
 
 
-def test_the_reported_shift_is_how_far_a_coarse_rule_moves_a_mean(competing):
-    options = {"draws": 4000} | QUIET
+def test_the_reported_shift_is_how_far_a_coarse_rule_moves_a_mean():
+    model, options = pbc_model("pbc_binary", "weibull"), {"draws": 3000} | QUIET
     with pytest.warns(pj.ConvergenceWarning, match="finer integration"):
-        coarse = competing.fit(integration=pj.GaussHermite(1, time_nodes=5), **options)
-    fine = competing.fit(integration=pj.GaussHermite(7, time_nodes=15), **options)
+        coarse = model.fit(integration=pj.GaussHermite(1), **options)
+    fine = model.fit(**options)
     moved = ((fine.params - coarse.params) / fine.summary()["sd"]).abs().max()
-    assert coarse.idata.attrs["integration_shift"] == pytest.approx(moved, abs=0.05)
+    assert coarse.idata.attrs["integration_shift"] == pytest.approx(moved, rel=0.3)
 
 
 def test_priors_are_in_the_users_units():

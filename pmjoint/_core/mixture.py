@@ -53,11 +53,15 @@ def _squared_distance(mode: Table, point: Table, q: int) -> Lanes:
 
 @routine
 def _is_apart(point: Table, modes: Table, q: int, least: float) -> Lanes:
-    """Say if a point's squared distance from every mode, in that mode's sds, is over `least`."""
+    """Say if a point's squared distance from every mode, in the sds of either, is over `least`."""
     result = lanes(1.0)
     for m in range(MODES):
         mode = part(modes, m * record_size(q), 1)
-        result *= max(_squared_distance(mode, part(point, 1, 1), q) > least, mode[0] < 0.5 * _NONE)
+        apart = max(
+            _squared_distance(mode, part(point, 1, 1), q),
+            _squared_distance(point, part(mode, 1, 1), q),
+        )
+        result *= max(apart > least, mode[0] < 0.5 * _NONE)
     return result
 
 
@@ -220,7 +224,7 @@ def place_nodes(
             for other in range(count):
                 bump = part(in_z, other * small, 1)
                 height = 1.0 / (1.0 + _squared_distance(bump, z, r) / 16.0)
-                for _ in range(3):
+                for _ in range(2):
                     height *= height
                 total += bump[0] * height
                 own = bump[0] * height if other == m else own

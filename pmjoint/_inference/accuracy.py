@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtri, softmax
 
 from .._integration import (
     TIME_LADDER,
@@ -261,13 +261,12 @@ def measure(
 ) -> Shift:
     """Check a setting on `draws` of the parameters, shape (draws, parameters), which are at `x`.
 
-    Reweighting to a finer rule moves a mean by its covariance with the change in log-likelihood.
-    The same for the square gives the relative change in an sd, which counts as a move too.
+    It reweights them to the finer rules. A relative change in an sd counts as a move too.
     """
     scores = (draws - draws.mean(axis=0)) / (draws.std(axis=0) + 1e-300)
     # By ranks, since a few draws from a long tail would make up the whole of a square.
     normal = ndtri((draws.argsort(axis=0).argsort(axis=0) + 0.5) / len(draws))
-    scores = np.hstack([scores, (normal**2 - 1) / 2]) / len(draws)
+    scores = np.hstack([scores, (normal**2 - 1) / 2])
 
     def evaluate(each: Setting) -> Floats:
         def totals(part: Likelihood, rule: Rule) -> Floats:
@@ -279,7 +278,7 @@ def measure(
         if coarse == fine:
             return np.zeros(scores.shape[1])
         change = evaluate(fine) - evaluate(coarse) - corrected
-        return (change - change.mean()) @ scores
+        return (softmax(change) - 1 / len(draws)) @ scores
 
     time = move(*setting.time_check())
     if correction is None or correction.reference == setting:

@@ -119,7 +119,7 @@ class Plan:
             params = np.array([self.space.at(each).params for each in x])
             shift = measure(self.setting, self.laplace.correction, params, x, cores)
             # One draw far out can fail a rule narrowly. More draws cost less than a new run.
-            if not TOLERANCE < shift.both < 3 * TOLERANCE:
+            if not TOLERANCE < shift.both < 6 * TOLERANCE:
                 break
         return shift
 
