@@ -16,7 +16,8 @@ for seed in range(100):
         "ignored": pj.Study(visits, subjects, **SIMULATED),
     }
     estimates = {
-        name: pj.JointModel(each, LINE, WEIBULL).maximize().params for name, each in studies.items()
+        name: pj.JointModel(each, LINE, WEIBULL, population="origin").maximize().params
+        for name, each in studies.items()
     }
     errors.append(pd.DataFrame(estimates).sub(pd.Series(TRUTH), axis=0))
 print(pd.concat(errors).groupby(level=0, sort=False).agg(["mean", "sem"]).round(3).to_string())

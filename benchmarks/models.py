@@ -81,6 +81,7 @@ def simulate(n: int, seed: int = 0, visits: Any = range(10), entry: float = 0) -
         censoring=censoring,
         time="t",
         entry="entry" if entry else None,
+        population="origin",
         random_seed=rng,
     )
 

@@ -19,7 +19,7 @@ with _quickly():
     from ._results.validation import cross_validate
     from ._spec import Discrete, Hazard, Marker, Prior
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Comparison",

@@ -18,7 +18,7 @@ from ._errors import ConvergenceWarning, check_count, few
 from ._inference import influence
 from ._inference.accuracy import TOLERANCE
 from ._inference.diagnostics import Diagnostics, thinned
-from ._inference.effects import EffectSampler
+from ._inference.effects import EffectSampler, count_stuck
 from ._inference.laplace import describe_rivals
 from ._inference.pointwise import Pointwise
 from ._inference.priors import Priors
@@ -74,6 +74,10 @@ class Fit:
             "sampling_seconds": run.seconds,
             "seconds": time.perf_counter() - began,
         }
+        if run.effects is not None and run.plan.setting.likelihood.is_robust:
+            effects = run.effects.reshape(-1, *run.effects.shape[2:])
+            stuck = count_stuck(fit._effect_sampler, fit._draws(100), effects)
+            fit._tree.attrs["stuck_subjects"] = stuck
         return fit if run.chains.interrupted else fit._owing(options.threads, run.seed)
 
     def _owing(self, cores: int, seed: Seed) -> Self:
@@ -171,6 +175,11 @@ class Fit:
             )
         if rivals := json.loads(self._tree.attrs.get("rival_modes", "[]")):
             found.append(describe_rivals(rivals))
+        if stuck := self._tree.attrs.get("stuck_subjects"):
+            found.append(
+                f"The values of {stuck} subject(s) disagree, and their sampled effects stuck in "
+                "one of several modes. Use formulation='marginal', which covers them all."
+            )
         found += [text for m in self.model._design.markers.values() for text in m.outliers]
         if self._tree.attrs["interrupted"]:
             found.insert(0, "The fit was interrupted. It holds the draws so far.")

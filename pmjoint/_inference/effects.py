@@ -18,6 +18,7 @@ from .._terms.effects import DiscreteEffects
 from .._typing import Floats, Ints
 
 _BIAS = 0.01
+_BY_CHANCE = 6.0  # standard errors, which none of 100,000 means should reach
 _COUNTS = np.array([16, 64, 256, 1024, 4096])
 _TRIAL, _TRIALS = 64, 8  # candidates in each measurement, and measurements
 _POOL = 16_384  # candidates, of which each block takes a random stretch; fresh ones cost more
@@ -79,6 +80,18 @@ def group_by_candidates(
             own = Likelihood(records, likelihood.time_nodes, subjects=subjects[chosen], cores=1)
         groups.append((chosen, own, count))
     return groups
+
+
+def count_stuck(sampler: "EffectSampler", draws: Floats, effects: Floats) -> int:
+    """Count the subjects whose sampled `effects` (draws, subjects, q) miss a mode.
+
+    They are held to fresh draws given the parameters' `draws`, which come from every mode.
+    """
+    rng = np.random.default_rng(0)
+    fresh = np.array([sampler.draw(params, rng) for params in draws])
+    spread = np.maximum(fresh.std(axis=0), effects.std(axis=0))
+    distance = np.abs(fresh.mean(axis=0) - effects.mean(axis=0)) / spread
+    return int((distance.max(axis=1) > _BY_CHANCE / np.sqrt(len(draws))).sum())
 
 
 class EffectSampler:

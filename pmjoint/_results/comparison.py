@@ -58,7 +58,8 @@ def _refuse_different(a: JointModel, b: JointModel) -> None:
         (dict(m.markers), dict(m.hazards), dict(m.priors), m.random_effects, m.parameters)
         for m in (a, b)
     ]
-    if specs[0] != specs[1] or a.population != b.population:
+    is_delayed = a._design.names.entry or a._design.names.start
+    if specs[0] != specs[1] or (is_delayed and a.population != b.population):
         raise SpecificationError(
             "These fits are of different models. Compare those by `fit.loo()`."
         )
