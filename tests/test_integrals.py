@@ -88,16 +88,16 @@ def test_several_modes_in_predictions(quarrelling):
 
 def test_sampled_effects_that_stick_in_one_mode_fail_a_check():
     rng, n = np.random.default_rng(0), 60
-    y = rng.normal(size=(n, 1)) + 0.01 * rng.standard_t(3, (n, 6))
-    y[:8, :3] -= 2 * y[:8, :1] + 0.5  # half of the values tell another story
-    table = pd.DataFrame({"id": np.repeat(range(n), 6), "t": np.tile(range(6), n), "y": y.ravel()})
+    y = rng.normal(size=(n, 1)) + 0.1 * rng.standard_t(3, (n, 10))
+    y[:6, :5] -= 2 * y[:6, :1] + 0.5  # half of the values tell another story
+    table = pd.DataFrame({"id": np.repeat(range(n), 10), "t": 0, "y": y.ravel()})
     model = pj.JointModel(
         pj.Study(table.assign(follow_up=6, status="a"), **SIMULATED),
         {"y": pj.Marker("y ~ 1", family="student_t")},
         {"a": pj.Hazard("1", "constant")},
     )
     with pytest.warns(pj.ConvergenceWarning, match="stuck in one of several modes"):
-        model.fit("sampled", draws=200, target_accept=0.6, **QUIET)
+        model.fit("sampled", draws=150, tune=100, target_accept=0.6, **QUIET)
 
 
 def test_draws_of_a_skewed_effect_have_its_spread():

@@ -55,22 +55,22 @@ def constrain(x: Floats, table: Floats, unmix: Floats) -> tuple[float, Floats]:
         if not table[i, COUNTS]:
             continue
         value, a, b, parent = out[0, i], table[i, A], table[i, B], int(table[i, PARENT])
-        total += math.log(abs(out[2, i]))
+        term, slope = math.log(abs(out[2, i])), 0.0
         if table[i, PRIOR] == NORMAL:
             b = out[0, parent] if parent >= 0 else b
             z = (value - a) / b
-            total -= 0.5 * z * z + math.log(b)
-            out[3, i] -= z / b
+            term, slope = term - 0.5 * z * z - math.log(b), -z / b
             if parent >= 0:
-                out[3, parent] += (z * z - 1.0) / b
+                out[3, parent] += table[i, COUNTS] * (z * z - 1.0) / b
         elif table[i, PRIOR] == LOG_NORMAL:
             z = (math.log(value) - a) / b
-            total -= 0.5 * z * z + math.log(value)
-            out[3, i] -= (z / b + 1.0) / value
+            term, slope = term - 0.5 * z * z - math.log(value), -(z / b + 1.0) / value
         elif table[i, PRIOR] == BETA:
             below, above = value - table[i, LOWER], table[i, UPPER] - value
-            total += (a - 1.0) * math.log(below) + (b - 1.0) * math.log(above)
-            out[3, i] += (a - 1.0) / below - (b - 1.0) / above
+            term += (a - 1.0) * math.log(below) + (b - 1.0) * math.log(above)
+            slope = (a - 1.0) / below - (b - 1.0) / above
+        total += table[i, COUNTS] * term
+        out[3, i] += table[i, COUNTS] * slope
     _multiply(unmix, out[0], out[1], 0.0)
     return total, out
 

@@ -243,7 +243,7 @@ def _shift(nodes: Floats, time: Floats) -> Shift:
 
 def at_maximum(setting: Setting, params: Floats, covariance: Floats, cores: int) -> Shift:
     """Check a setting at a maximum, which moves by the covariance times the change in gradient."""
-    sd = np.sqrt(np.diag(covariance))
+    sd = np.sqrt(np.maximum(np.diag(covariance), 0))
 
     def gradient(each: Setting) -> Floats:
         parts = [part.gradient(params, rule, cores)[1] for part, rule in _parts(each, setting)]

@@ -19,7 +19,6 @@ from .pointwise import Pointwise
 from .priors import Priors
 
 _TOLERANCE = 0.005  # standard errors from the maximum
-_IN_TOTAL = 3e-4  # the error that a subject may add to the reported log-likelihood
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -75,17 +74,13 @@ def maximize(records: Records, integration: Integration | None) -> MaximumLikeli
         tolerance=_TOLERANCE,
     )
     shift = 0.0
-    if not _flat(laplace):
+    if laplace.mode.is_peak and not _flat(laplace):
         laplace, shift = _check_integration(laplace)
     space, setting, mode = laplace.space, laplace.setting, laplace.mode
     params, covariance, likelihood = laplace.params, laplace.covariance, setting.likelihood
     if integration is None:
         first = pointwise_rule(likelihood.rank)
-        total = (
-            Pointwise(records, likelihood, first, params[None], _IN_TOTAL)
-            .log_likelihood(params)
-            .sum()
-        )
+        total = Pointwise(records, likelihood, first, params[None]).log_likelihood(params).sum()
     else:
         total = likelihood.pointwise(params, setting.rule).sum()
     rows = np.array(design.layout.rows, object)
