@@ -20,13 +20,14 @@ from ._errors import SpecificationError, few
 from ._spec import Discrete, Hazard, Marker
 from ._terms.associations import Link
 from ._terms.breaks import find_breaks
-from ._terms.cause import CauseModel, Outcomes, Size, learn_cause, typical_size
+from ._terms.cause import CauseModel, Outcomes, learn_cause
 from ._terms.clock import Clock
 from ._terms.effects import DiscreteEffects, Effects, NormalEffects
 from ._terms.formula import Formula
 from ._terms.marker import MarkerModel, learn_marker
 from ._terms.parameters import Coordinate, Layout
 from ._terms.scales import EffectScales
+from ._terms.time_checks import find_clocks
 from ._terms.trajectory import Trajectory
 from ._typing import Bools, Floats, Ints
 
@@ -73,27 +74,20 @@ class Design:
             "markers": {name: learn_marker(name, m, cohort, end) for name, m in markers.items()},
         }
         models = _markers(markers, state, Layout())
-
-        @cache
-        def size_of(link: Link) -> Size:
-            path = Trajectory(models[link.marker], cohort, clock.horizon)
-            return typical_size(link, path, outcomes)
-
         state["causes"] = {
-            name: learn_cause(
-                name, spec, cohort, outcomes, outcomes.cause == k, models, clock, size_of
-            )
+            name: learn_cause(name, spec, cohort, outcomes, outcomes.cause == k, models, clock)
             for k, (name, spec) in enumerate(hazards.items())
         }
         design = cls.create(cohort.names, state, markers, hazards, discrete)
         design._refuse_outcomes_as_covariates()
+        state["clocks"] = sorted(
+            {name for f in design.predictors for name in find_clocks(f, cohort)}
+        )
         return design
 
     def _refuse_outcomes_as_covariates(self) -> None:
         names = self.names
-        predictors = [f for m in self.markers.values() for f in m.parts]
-        predictors += [f for c in self.causes.values() for f in c.formulas.values()]
-        used = {column for formula in predictors for column in formula.columns}
+        used = {column for formula in self.predictors for column in formula.columns}
         if outcome := used & {names.follow_up, names.status, names.event_after}:
             raise SpecificationError(
                 f"Column {few(outcome)} is the outcome, so it cannot be a covariate. For an effect "
@@ -105,6 +99,12 @@ class Design:
                     f"Column {own[0]!r} is the response of marker {name!r}. In a hazard, write "
                     f"value({name}). To carry it forward as a covariate, copy it to a new column."
                 )
+
+    @property
+    def predictors(self) -> list[Formula]:
+        """Every formula of covariates."""
+        in_markers = [f for m in self.markers.values() for f in m.parts]
+        return in_markers + [f for c in self.causes.values() for f in c.formulas.values()]
 
     @property
     def _parts(self) -> list[MarkerModel | CauseModel]:

@@ -44,6 +44,8 @@ from ._results.table import Table
 from ._threads import CORES
 from ._typing import Floats, Seed
 
+_LEAST_TIME_NODES = 10  # for one subject; the draws that check a rule may all have a smooth spline
+
 
 class Fit:
     """The result of `JointModel.fit` or `load`.
@@ -123,7 +125,7 @@ class Fit:
 
     @property
     def _likelihood(self) -> Likelihood:
-        return self.model._likelihood(self.integration.time_nodes)
+        return self.model._likelihood(max(self.integration.time_nodes or 0, _LEAST_TIME_NODES))
 
     def _checked(self, records: Records, likelihood: Likelihood) -> Pointwise:
         return Pointwise(records, likelihood, pointwise_rule(likelihood.rank), self._draws(3))
@@ -187,12 +189,18 @@ class Fit:
 
     @property
     def notes(self) -> list[str]:
-        """Where default priors were widened, and where the result still leans on them."""
+        """Where default priors were widened, where the result leans on them, and heavy ties."""
         coordinates, found = self.model._design.coordinates, []
         if widened := [coordinates[i][1] for i in np.flatnonzero(self._priors.weights < 0.25)]:
             found.append(
                 f"The data overruled the default prior of {few(widened)}, so it was widened."
             )
+        for name, cause in self.model._design.causes.items():
+            if cause.state["ties"] > max(cause.state["count"] / 4, 10):
+                found.append(
+                    f"Many times of {name!r} are tied, and are taken as exact. If events are found "
+                    "only at visits, give `event_after=`, or risks by those times will be too low."
+                )
         if self._params[..., 0].size >= 200 and (
             rows := influence.speaking(self.prior_influence())
         ):

@@ -76,7 +76,9 @@ def test_a_prediction_counts_survival_from_entry(aged):
         return fit.predict_risk(visits, subjects, landmark=80, times=85)["mean"][0]
 
     # Having survived for longer under observation is better news.
-    assert risk(entry=56) < risk(entry=60) == risk() < risk(entry=79)
+    assert risk(entry=56) < risk(entry=60) < risk(entry=79)
+    with pytest.raises(pj.DataError, match="no column 'entry'"):
+        risk(entered=60)
 
 
 @pytest.mark.parametrize("population", ["entrants", "origin"])
@@ -114,6 +116,7 @@ def test_heavy_ties_leave_a_spline_smooth(grid):
     for params in (fit.params, model.maximize().params):
         assert ((params - weibull.params) / weibull.standard_errors)[rows].abs().max() < 1
     assert fit.integration.time_nodes <= 32
+    assert "'b' are tied" in repr(fit)
 
 
 def test_about_one_early_visit_each():
@@ -123,6 +126,18 @@ def test_about_one_early_visit_each():
     fit = pj.JointModel(pj.Study(visits, subjects, **SIMULATED), LINE, WEIBULL).fit(**QUIET)
     assert ((fit.params - pd.Series(TRUTH)) / fit.summary()["sd"]).abs().max() < 4
     assert fit.idata["sample_stats"]["n_steps"].sum() < 40_000
+
+
+def test_terms_that_only_seem_to_follow_time_are_refused():
+    visits, subjects, *_ = by_hand(100, 0)
+    study = pj.Study(visits.assign(week=visits["t"].round()), subjects, **SIMULATED)
+    hazards = dict.fromkeys("ab", pj.Hazard("value(y)", "constant"))
+    for term in ("week", "C(week)"):
+        model = pj.JointModel(study, {"y": f"y ~ {term}"}, hazards)
+        with pytest.raises(pj.SpecificationError, match="'week' moves with time"):
+            fixed(model, model.maximize().params).score(landmark=2, horizon=5)
+    with pytest.raises(pj.SpecificationError, match="holds for a moment only"):
+        pj.JointModel(study, {"y": "y ~ I(t == 1)"}, hazards)
 
 
 def mixture(seed, points=None):

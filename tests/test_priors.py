@@ -114,6 +114,52 @@ def test_the_origin_of_a_random_slope_changes_nothing(association):
     assert steps[1] < 3.1 and steps[0] < 3.1
 
 
+@pytest.mark.parametrize(
+    ("term", "baseline"),
+    [
+        ("value(y) + value(y):I(year > 5)", {"baseline": "piecewise", "knots": [2, 5, 8]}),
+        ("area(y)", {}),
+        ("value(y) + value(y):year", {}),
+        ("value(y) + value(y):ns(year, 2)", {}),
+        ("value(y) + age + age:year", {}),
+        ("value(y) + age * year", {}),
+    ],
+)
+def test_a_term_that_varies_with_time_does_not_depend_on_an_origin(term, baseline):
+    def fit(unit, born):
+        visits, subjects = pj.datasets.pbc()
+        tables = (
+            visits.assign(y=np.log(visits["protime"] / unit)),
+            subjects.assign(age=subjects["age"] - born),
+        )
+        hazard = pj.Hazard(term, status=EVENT, **baseline)
+        return pj.JointModel(
+            pj.Study(*tables, **PBC), {"y": pj.Marker("y ~ year", "year")}, {"e": hazard}
+        ).fit(**QUIET)
+
+    centred, far = fit(11, 50), fit(1, -1900)
+    difference = ((far.params - centred.params) / centred.summary()["sd"]).filter(like="e_coef")
+    assert difference.drop("e_coef[year]", errors="ignore").abs().max() < 0.25
+
+
+def test_the_baseline_absorbs_a_markers_trend():
+    def association(trend):
+        study = level_study(400, 1, lambda rng, z, t: trend * t + z + 0.5 * rng.normal(size=len(t)))
+        fit = pj.JointModel(study, {"y": "y ~ t"}, {"a": "value(y)"}).fit(**QUIET)
+        return fit.params["a_coef[value(y)]"]
+
+    assert association(50) == pytest.approx(association(0), abs=0.02)
+
+
+def test_a_covariates_outlier_leaves_its_prior_weak():
+    study = simulated(400)
+    subjects = study.subjects
+    subjects.loc[(subjects["status"] == "censored").idxmax(), "w"] = -99_999
+    hazards = WEIBULL | {"b": pj.Hazard("value(y)", "weibull")}
+    model = pj.JointModel(pj.Study(study.visits, subjects, **SIMULATED), LINE, hazards)
+    assert abs(moves(model.fit(**QUIET), model.maximize())["a_coef[w]"]) < 0.2
+
+
 def test_a_prior_that_the_data_overrule_is_widened(tmp_path):
     # A log hazard ratio of 15 for one sd is six prior sds out.
     rng, n = np.random.default_rng(0), 40

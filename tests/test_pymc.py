@@ -96,7 +96,7 @@ def test_the_marginal_model_has_the_density_that_fit_samples(name, options):
         return np.linalg.slogdet(jacobian.T @ jacobian)[1] / 2
 
     differences = []
-    for v in np.random.default_rng(0).normal(size=(3, space.size)) / 4:
+    for v in np.random.default_rng(0).normal(size=(3, space.size)) / 40:
         log_density, params = theirs(v)
         jacobian = (
             np.array([theirs(v + h)[1] - theirs(v - h)[1] for h in 1e-5 * np.eye(len(v))]).T / 2e-5

@@ -109,7 +109,12 @@ def test_folds_run_on_a_dask_cluster(competing, validated):
     with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
         found = pj.cross_validate(competing, executor=client.get_executor(), **OPTIONS)
     # Workers use other BLAS threads, whose rounding sends the chains another way.
-    pd.testing.assert_frame_equal(found, validated, atol=0.005)
+    limits = [name for name in found if name.endswith(("lower", "upper"))]
+    pd.testing.assert_frame_equal(
+        found.drop(columns=limits), validated.drop(columns=limits), atol=0.005
+    )
+    # Other risks reorder the bootstrap, whose 200 samples give a margin to about 5%.
+    pd.testing.assert_frame_equal(found[limits], validated[limits], atol=0.02)
 
 
 @pytest.mark.parametrize("last", ["a", "censored"])

@@ -102,9 +102,14 @@ def find_mode(
     if objective(origin)[0] == _FAILED:
         raise SpecificationError("The log density is not finite at the start. Check the priors.")
     drift, is_peak = np.inf, False  # sds from where the curvature was last measured
+    distance, target = np.inf, x
     for attempt in range(_ROUNDS):
         objective.root, is_rough = root, attempt == 0 and not isinstance(start, Mode)
-        drift += objective.descend(0.3 if is_rough else tolerance / 10, 40)[1]
+        if attempt > 2 and is_peak and distance < 0.5:
+            # So close, a rule's roughness can stall a line search. Newton's step needs no values.
+            x[free], drift = target[free], drift + distance
+        else:
+            drift += objective.descend(0.3 if is_rough else tolerance / 10, 40)[1]
         slope = objective(origin)[1]
         if drift > 0.2 + 2 * tolerance or np.linalg.norm(slope) > tolerance:
             steps = _STEP * np.eye(len(free))

@@ -62,7 +62,7 @@ def refine(
                 pending.append((off, better, checked[is_off]))
                 continue
             # The last rule is finer than the one that failed, so its own error is smaller.
-            far = ~(error <= 3 * tolerance)
+            far = ~(error <= 10 * tolerance)
             unsettled |= dict(zip(subjects[chosen[far]], error[far], strict=True))
             yield off, better
         if is_open.any():

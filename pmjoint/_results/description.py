@@ -42,7 +42,7 @@ def describe_model(model: "JointModel") -> str:
     if known < state["subjects"]:
         lines.append(f"  and {state['subjects'] - known:,} events of unknown cause")
     lines.append(f"Random effects: {model.random_effects}")
-    if design.clock.duration < design.clock.typical:
+    if design.clock.is_delayed:
         lines.append(f"Delayed entry: population={model.population!r}")
     lines.append("Priors")
     lines += [f"  {name}: {text}" for name, text in model._priors.describe(design)]

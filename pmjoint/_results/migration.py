@@ -28,8 +28,9 @@ def _from_format_1(fields: dict[str, Any], tree: xr.DataTree) -> None:
         flat = np.linalg.solve(root, location * marker["level"])
         scales = Scales(location, spread, spread, spread / 2, flat, np.full(q, spread / 2))
         marker |= {"scales": scales._asdict(), "basis": np.eye(q)}
+    learned["clocks"] = []
     for cause in learned["causes"].values():
-        cause |= {"start": 0.0, "ties": 0, "centring": []}
+        cause |= {"start": 0.0, "ties": 0, "centring": [], "curves": []}
     for part in (*learned["markers"].values(), *learned["causes"].values()):
         part["formulas"] = {
             role: upgrade_formula(state, role, time) for role, state in part["formulas"].items()

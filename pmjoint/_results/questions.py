@@ -12,7 +12,7 @@ from .._data import columns as col
 from .._data.cohort import Cohort
 from .._data.study import among
 from .._design import Design
-from .._errors import DataError, SpecificationError
+from .._errors import DataError, SpecificationError, few
 from .._likelihood import Records
 from .._terms.cause import Outcomes
 from .._terms.marker import MarkerModel
@@ -51,32 +51,48 @@ def at_landmark(design: Design, cohort: Cohort, landmark: Floats) -> Records:
     values = {k: m.read(cohort) if k in present else nothing for k, m in design.markers.items()}
     entry = np.zeros(len(cohort))
     if design.clock.population == "entrants":
-        entry = np.minimum(_entry(design, cohort), landmark)
+        entry = np.minimum(_entry(design, cohort, values, landmark), landmark)
     outcomes = Outcomes(entry, landmark, landmark, np.full(len(cohort), -1))
     return Records(design, cohort, outcomes, values)
 
 
-def _entry(design: Design, cohort: Cohort) -> Floats:
-    """Read when subjects entered. If the tables do not say, it is at the first visit."""
-    names, visits = cohort.names, cohort.visits
-    given = []
+def _entry(design: Design, cohort: Cohort, values: dict[str, Values], landmark: Floats) -> Floats:
+    """Read when subjects entered. Those with no earlier values may enter at the landmark."""
+    names, given = cohort.names, []
     if names.entry is not None and cohort.has(names.entry):
         given.append(cohort.per_subject(names.entry).to_numpy())
     if names.start is not None and cohort.has(names.start):
         given.append(cohort.subjects.time[cohort.subjects.bounds[:-1]])
-    if given or design.clock.duration == design.clock.typical:
+    if given or not design.clock.is_delayed:
         return np.max([np.zeros(len(cohort)), *given], axis=0)
-    first = np.full(len(cohort), np.inf)
-    np.minimum.at(first, visits.subject, visits.time)
-    return np.maximum(first, design.clock.start)
+    for each in values.values():
+        col.refuse(
+            each.time < landmark[each.subject],
+            cohort.ids[each.subject],
+            f"Survival counts from entry, but there is no column {names.entry or names.start!r}",
+            "Add it, with the time at which each came under observation.",
+        )
+    return landmark
 
 
 def _last_values(design: Design, cohort: Cohort) -> Floats:
-    """Return the time of each subject's last marker value, or else of its entry."""
-    last = np.nan_to_num(_entry(design, cohort), posinf=design.clock.start)
-    for values in at_landmark(design, cohort, np.full(len(cohort), np.inf)).values.values():
-        np.maximum.at(last, values.subject, values.time)
+    """Return the time of each subject's last marker value, or else the start of the study."""
+    last = np.full(len(cohort), design.clock.start)
+    for marker in design.markers.values():
+        if _is_measured(marker, cohort, design):
+            values = marker.read(replace(cohort, landmark=last + np.inf))
+            np.maximum.at(last, values.subject, values.time)
     return last
+
+
+def refuse_stopped_clocks(design: Design, landmark: Floats, times: Floats) -> None:
+    """Refuse to hold a covariate at its last value if it only counts the time."""
+    if design.state["clocks"] and (times > landmark[:, None]).any():
+        raise SpecificationError(
+            f"Column {few(design.state['clocks'])} moves with time, but a prediction holds each "
+            f"covariate at its last value. Write it through the column {design.names.time!r}, "
+            "or make it the study's `time=`."
+        )
 
 
 def _is_measured(marker: MarkerModel, cohort: Cohort, design: Design) -> bool:

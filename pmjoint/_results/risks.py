@@ -85,6 +85,7 @@ def incidence[T](
         "Times are on the study's clock, not counted from the landmark.",
     )
     questions.refuse_unobserved(design, records.outcomes.end, times)
+    questions.refuse_stopped_clocks(design, records.outcomes.end, times)
     causes, centre = len(design.causes), draws.mean(axis=0, keepdims=True)
     first = replace(risk_rule(design.directions), time_nodes=questions.TIME_NODES)
 

@@ -90,6 +90,7 @@ def _new_values(
 
 def predict(records: Records, draws: Floats, times: Any, ci_prob: float) -> Table:
     design, cohort, grid = records.design, records.cohort, questions.read_times(times)
+    questions.refuse_stopped_clocks(design, records.outcomes.end, grid)
     params = np.repeat(draws, 2, axis=0)
 
     def follow(run: Ints) -> pd.DataFrame:
@@ -120,6 +121,8 @@ def _table(keys: pd.DataFrame, frame: pd.DataFrame) -> Table:
 def population(design: Design, covariates: Any, draws: Floats, times: Any, ci_prob: float) -> Table:
     records, profiles = questions.profiles(design, covariates, 0.0)
     grid = questions.read_times(times)
+    if len(grid) > 1:  # at one time, the profiles can give the covariate's value
+        questions.refuse_stopped_clocks(design, records.outcomes.end, grid)
     subject, time = np.repeat(range(len(profiles)), len(grid)), np.tile(grid, len(profiles))
     z, log_weights = gauss_hermite((_MEAN_NODES,))
     frames = []

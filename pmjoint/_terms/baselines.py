@@ -37,6 +37,10 @@ class Baseline:
     def columns(self, time: Floats, at: Ints, layout: Layout) -> Columns:
         return [(np.ones(len(time)), at[0])]
 
+    def basis(self, time: Floats) -> Floats:
+        """Give the curves that its first parameters multiply, if it is that flexible."""
+        return np.empty((len(time), 0))
+
     def level(self, at: Ints) -> dict[int, float]:
         """Give the combination of its parameters that is a typical log hazard, less `shift`."""
         return {at[0]: 1.0}
@@ -88,8 +92,10 @@ class Piecewise(Baseline):
         return {"baseline": len(self.knots) + 1, "baseline_sd": None}
 
     def columns(self, time: Floats, at: Ints, layout: Layout) -> Columns:
-        piece = np.searchsorted(self.knots, time)
-        return [((piece == j) * 1.0, position) for j, position in enumerate(at[:-1])]
+        return list(zip(np.ascontiguousarray(self.basis(time).T), at[:-1], strict=True))
+
+    def basis(self, time: Floats) -> Floats:
+        return np.eye(len(self.knots) + 1)[np.searchsorted(self.knots, time)]
 
     def level(self, at: Ints) -> dict[int, float]:
         return dict.fromkeys(at[:-1], 1 / (len(at) - 1))
@@ -110,13 +116,12 @@ class Spline(Piecewise):
     def variables(self) -> dict[str, int | None]:
         return {"baseline": len(self.knots) + 4, "baseline_sd": None}
 
-    def columns(self, time: Floats, at: Ints, layout: Layout) -> Columns:
+    def basis(self, time: Floats) -> Floats:
         inner, beyond = np.array([self.start, *self.knots, self.horizon]), np.arange(1, 4)
-        # Repeating the end gaps, not the end knots, leaves a straight line unpenalised.
+        # Repeating the end gaps, not the end knots, treats the ends like the middle.
         gaps = np.diff(inner)
         knots = np.r_[inner[0] - gaps[0] * beyond[::-1], inner, inner[-1] + gaps[-1] * beyond]
-        basis = BSpline(knots, np.eye(len(at) - 1), 3)(np.clip(time, self.start, self.horizon))
-        return list(zip(np.ascontiguousarray(basis.T), at[:-1], strict=True))
+        return BSpline(knots, np.eye(len(knots) - 4), 3)(np.clip(time, self.start, self.horizon))
 
     def shape_priors(self, at: Ints) -> list[Coordinate]:
         note = f"last minus first ~ Normal(0, {2 * WIDE:g})"

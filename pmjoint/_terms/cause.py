@@ -12,19 +12,16 @@ from .._data.cohort import Cohort
 from .._errors import SpecificationError, few
 from .._spec import Hazard
 from .._typing import Bools, Floats, Ints
-from .associations import ASSOCIATIONS, Link, read_link
+from .associations import ASSOCIATIONS, Link
 from .baselines import BASELINES, Baseline
 from .clock import Clock
+from .coefficients import Coefficient, read_coefficients
 from .formula import Formula
+from .hazard_scales import HazardScales
 from .marker import MarkerModel
-from .parameters import WIDE, Centring, Coordinate, Layout, decorrelate
+from .parameters import WIDE, Centring, Coordinate, Layout
 from .parsing import parse
-from .trajectory import Trajectory
-
-# An association is standardised by this many sds. A wider prior lets an effect that the data
-# hardly see become a frailty of absurd size.
-_SDS = 2.0
-_SIZED_ON = 2000  # subjects
+from .time_checks import refuse_single_moments
 
 
 class Outcomes(NamedTuple):
@@ -36,15 +33,6 @@ class Outcomes(NamedTuple):
     cause: Ints  # -1 if censored; the number of causes if unknown
 
 
-class Coefficient(NamedTuple):
-    """A log hazard ratio: it multiplies a design column, and perhaps an association."""
-
-    label: str
-    column: int
-    link: Link | None = None
-    effect: int | None = None  # for shared()
-
-
 def _formulas(spec: Hazard) -> dict[str, Formula]:
     text = str(spec.formula).strip().removeprefix("~").strip() or "1"
     # The baseline is the intercept, so factors are always coded against one.
@@ -52,31 +40,6 @@ def _formulas(spec: Hazard) -> dict[str, Formula]:
     if spec.strata is not None:
         formulas["strata"] = Formula.read(parse(f"0 + C(`{spec.strata}`)"))
     return formulas
-
-
-def _coefficients(formula: Formula, markers: dict[str, MarkerModel]) -> list[Coefficient]:
-    found = []
-    for j, (label, special) in enumerate(
-        zip(formula.labels, formula.state["special"], strict=True)
-    ):
-        if len(special) > 1:
-            raise SpecificationError(
-                f"Cannot use {label!r}: an association can be multiplied by covariates, but not "
-                "by another association."
-            )
-        if not special:
-            found += [Coefficient(label, j)] * (label != "Intercept")
-            continue
-        link = read_link(text := special[0], formula.special[text], markers)
-        marker = markers[link.marker]
-        if ASSOCIATIONS[link.kind].rows:
-            found.append(Coefficient(label, j, link))
-        elif not marker.effects:
-            raise SpecificationError(f"{text!r} needs a marker with random effects.")
-        else:
-            for d, effect in zip(marker.effects, marker.formulas["random"].labels, strict=True):
-                found.append(Coefficient(label.replace(text, f"{text}[{effect}]"), j, link, d))
-    return found
 
 
 def learn_cause(
@@ -87,12 +50,8 @@ def learn_cause(
     is_own: Bools,
     markers: dict[str, MarkerModel],
     clock: Clock,
-    size_of: Callable[[Link], "Size"],
 ) -> dict[str, Any]:
-    """Work out what the model takes from the data: encodings, knots and scales for the priors.
-
-    `size_of` gives an association's `typical_size`.
-    """
+    """Work out what the model takes from the data: encodings, knots and scales for the priors."""
     formulas = {key: formula.with_levels(cohort) for key, formula in _formulas(spec).items()}
     subject, entry, time = np.arange(len(cohort)), outcomes.entry, outcomes.end
     points = [(subject, time)] + [pair for f in formulas.values() for pair in f.changes(cohort)]
@@ -102,7 +61,7 @@ def learn_cause(
     at_risk = (time > 0) & (time <= outcomes.end[subject])  # visits may lie outside follow-up
     subject, time = subject[at_risk], time[at_risk]
     formulas = {k: f.encode(f.frame(cohort, subject, time, True)) for k, f in formulas.items()}
-    coefficients = _coefficients(formulas["terms"], markers)
+    coefficients = read_coefficients(formulas["terms"], markers)
 
     strata, labels, problems = np.ones((len(time), 1)), ["Intercept"], []
     if "strata" in formulas:
@@ -114,92 +73,46 @@ def learn_cause(
     elif not events.all():
         problems.append(f"there are no events in stratum {few(np.array(labels)[events == 0])}")
     design = formulas["terms"].rows(cohort, subject, time, True)
-    columns = _stand_ins(strata, design, coefficients, markers, size_of)
-    root, redundant = decorrelate(columns, labels + [c.label for c in coefficients])
+    knots = _knots(spec, outcomes, is_own, clock)
+    shape = {
+        "knots": knots,
+        "start": clock.start if clock.start < min(knots, default=np.inf) else 0.0,
+        "ties": _heavy_ties(outcomes, is_own),
+    }
+    scales, redundant = HazardScales(
+        formulas["terms"],
+        coefficients,
+        markers,
+        _baseline(spec, shape, clock),
+        cohort,
+        entry,
+        outcomes.end,
+    ).learn(strata, labels, design, time)
+    followed = [
+        part
+        for c in coefficients
+        if c.link and c.effect is None
+        for part in markers[c.link.marker].parts
+    ]
+    for formula in [*formulas.values(), *followed]:
+        refuse_single_moments(formula, cohort.names.time)
     for link in {c.link for c in coefficients if c.link and c.link.kind == "slope"}:
         if not any(cohort.names.time in part.columns for part in markers[link.marker].parts):
             problems.append(f"slope({link.marker}) is constant, as that marker has no time in it")
     exposure = (outcomes.end - outcomes.entry).sum()
-    knots = _knots(spec, outcomes, is_own, clock)
     return {
         "formulas": {key: formula.state for key, formula in formulas.items()},
-        "knots": knots,
-        "start": clock.start if clock.start < min(knots, default=np.inf) else 0.0,
-        "ties": _heavy_ties(outcomes, is_own),
-        "root": root,
-        "centring": _centring(strata, design, coefficients, markers, size_of),
+        **shape,
+        **scales,
         "log_rate": float(np.log(max(int(is_own.sum()), 0.5) / exposure)),
         "count": int(is_own.sum()),
         "problems": [f"In hazard {name!r}, {problem}." for problem in problems + redundant],
     }
 
 
-class Size(NamedTuple):
-    """An association's value among a study's subjects, roughly."""
-
-    mean: float
-    sd: float  # between subjects, around the trend
-    row: Floats  # the mean of its columns of X
-
-
-def typical_size(link: Link, path: Trajectory, outcomes: Outcomes) -> Size:
-    subject = np.arange(0, len(outcomes.end), len(outcomes.end) // _SIZED_ON + 1)
-    rows = path.rows(link, subject, (outcomes.entry + outcomes.end)[subject] / 2)
-    marker, (x, z) = path.marker, np.split(rows, [len(path.marker.coef)], axis=1)
-    kept = slice(len(marker.scales.coef) - x.shape[1], None)  # an ordinal marker has no intercept
-    basis, _, sds = marker.effect_scales
-    between = np.sqrt(((z @ basis * sds) ** 2).sum(axis=1).mean())
-    # Without a random effect in it, only covariates and time tell subjects apart.
-    spreads = x.std(axis=0) / np.diag(marker.state["root"])[kept]
-    sd = between or marker.scales.residual * np.linalg.norm(spreads)
-    return Size(float(x.mean(axis=0) @ marker.scales.coef[kept]), float(sd), x.mean(axis=0))
-
-
-def _stand_ins(
-    strata: Floats,
-    design: Floats,
-    coefficients: list[Coefficient],
-    markers: dict[str, MarkerModel],
-    size_of: Callable[[Link], "Size"],
-) -> Floats:
-    """Return rows with about the cross-products that the hazard's columns will have.
-
-    An association's value is not yet known, so it stands in as an independent variable with its
-    rough mean and sd. The first block of rows holds the means, and each further one an sd.
-    """
-    keys = list(dict.fromkeys((c.link, c.effect) for c in coefficients if c.link))
-    blocks = np.zeros((1 + len(keys), len(design), strata.shape[1] + len(coefficients)))
-    blocks[0, :, : strata.shape[1]] = strata
-    for j, (_, column, link, effect) in enumerate(coefficients, strata.shape[1]):
-        if link is None:
-            blocks[0, :, j] = design[:, column]
-        elif effect is None:
-            own, (mean, sd, _) = [0, 1 + keys.index((link, None))], size_of(link)
-            blocks[own, :, j] = np.outer([mean, _SDS * sd], design[:, column])
-        else:
-            marker = markers[link.marker]
-            basis, _, sds = marker.effect_scales
-            own = [1 + keys.index((link, d)) for d in marker.effects]
-            blocks[own, :, j] = np.outer(
-                basis[effect - marker.effects.start] * _SDS * sds, design[:, column]
-            )
-    return blocks.reshape(-1, blocks.shape[2]) * np.sqrt(len(blocks))
-
-
-def _centring(
-    strata: Floats,
-    design: Floats,
-    coefficients: list[Coefficient],
-    markers: dict[str, MarkerModel],
-    size_of: Callable[[Link], Size],
-) -> list[dict[str, Any]]:
-    """Describe the mean of each association with an ordinal marker. See `Centring`."""
-    own = np.hstack([strata, design[:, [c.column for c in coefficients if not c.link]]])
-    return [
-        {"term": j, "row": size_of(link).row, "shares": np.linalg.lstsq(own, design[:, column])[0]}
-        for j, (_, column, link, effect) in enumerate(coefficients)
-        if link and effect is None and markers[link.marker].categories is not None
-    ]
+def _baseline(spec: Hazard, state: dict[str, Any], clock: Clock) -> Baseline:
+    times = state["start"], clock.horizon, clock.typical
+    return BASELINES[spec.baseline](tuple(state["knots"]), *times, state["ties"])
 
 
 def _heavy_ties(outcomes: Outcomes, is_own: Bools) -> int:
@@ -256,11 +169,9 @@ class CauseModel:
     ) -> Self:
         """Add the cause's parameters to `layout`."""
         formulas = {k: f.restore(state["formulas"][k]) for k, f in _formulas(spec).items()}
-        coefficients = _coefficients(formulas["terms"], markers)
+        coefficients = read_coefficients(formulas["terms"], markers)
         coef = layout.add(f"{name}_coef", f"{name}_term", [c.label for c in coefficients])
-        baseline = BASELINES[spec.baseline](
-            tuple(state["knots"]), state["start"], clock.horizon, clock.typical, state["ties"]
-        )
+        baseline = _baseline(spec, state, clock)
         strata: list[Any] = [None]
         if "strata" in formulas:
             (transform,) = formulas["strata"].state["transforms"].values()
@@ -350,5 +261,18 @@ class CauseModel:
                 note,
                 means | self.baseline.level(at),
             )
-            priors |= dict(zip(at, [level, *self.baseline.shape_priors(at)], strict=True))
+            for position, prior in zip(at, [level, *self.baseline.shape_priors(at)], strict=True):
+                priors[position] = self._of_typical_curve(prior, at)
         return [priors[position] for position in sorted(priors)]
+
+    def _of_typical_curve(self, prior: Coordinate, at: Ints) -> Coordinate:
+        """Restate a prior of the baseline as one of the baseline plus the terms' mean curves."""
+        curves = np.asarray(self.state["curves"])
+        if prior.combination is None or not curves.any():
+            return prior
+        combination = dict(prior.combination)
+        weights = [combination.get(position, 0.0) for position in at[: len(curves)]]
+        for position, weight in zip(self.coef, weights @ curves, strict=True):
+            if weight:
+                combination[position] = combination.get(position, 0.0) + weight
+        return prior._replace(combination=combination)

@@ -29,6 +29,10 @@ class Clock(NamedTuple):
         return entry if self.population == "entrants" else np.zeros_like(entry)
 
     @property
+    def is_delayed(self) -> bool:
+        return self.duration < self.typical
+
+    @property
     def start(self) -> float:
         """The earliest time at which a hazard runs."""
         return self.first_entry if self.population == "entrants" else 0.0

@@ -53,11 +53,11 @@ def estimate_scales(subject: Ints, y: Floats, x: Floats, root: Floats, z: Floats
 
     `root` is the R of `decorrelate(x)`, and each column of z has a size of about 1.
     """
-    clipped = _clip(y)
+    clipped = clip_outliers(y)
     for _ in range(3):
         coef = _least_squares(x, root, clipped)
         trend = x @ coef
-        clipped = trend + _clip(y - trend)
+        clipped = trend + clip_outliers(y - trend)
     spread = float(clipped.std())
     if not spread > 1e-14 * abs(clipped.mean()):
         return assumed_scales(float(clipped.mean()), 1.0, x, root, z.shape[1])
@@ -79,7 +79,7 @@ def _least_squares(x: Floats, root: Floats, y: Floats) -> Floats:
     return solve_triangular(root, solve_triangular(root, y @ x / len(x), trans="T"))
 
 
-def _clip(values: Floats) -> Floats:
+def clip_outliers(values: Floats) -> Floats:
     low, middle, high = np.quantile(values, [0.1, 0.5, 0.9])
     sd = (high - low) / 2.563  # as for a normal
     if sd <= 1e-9 * values.std():
