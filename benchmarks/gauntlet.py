@@ -18,7 +18,6 @@ import warnings
 from multiprocessing.connection import wait
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from gauntlet_studies import draw
 from scipy import stats
@@ -51,34 +50,26 @@ def kind_of_parameter(case, row):
     return variable
 
 
-def draws_of(posterior, row):
-    """The draws of one row of the summary."""
-    variable = posterior[row.partition("[")[0]]
-    if variable.ndim == 2:
-        return variable.to_numpy().ravel()
-    for index in np.ndindex(variable.shape[2:]):
-        labels = [
-            str(variable[dim].values[i]) for dim, i in zip(variable.dims[2:], index, strict=True)
-        ]
-        if row == f"{variable.name}[{', '.join(labels)}]":
-            return variable.to_numpy()[:, :, *index].ravel()
-    raise KeyError(f"The fit has no parameter {row}")
-
-
 def fit_case(case, seed):
     start = time.perf_counter()
     fit = build_model(case).fit(random_seed=seed, progressbar=False)
     seconds = time.perf_counter() - start
-    parameters = {}
-    for row, truth in case.truth.items():
-        draws = draws_of(fit.idata["posterior"], row)
-        parameters[row] = {
+    # Summaries, since `fit.idata` would also compute every subject's effects.
+    summaries = [fit.summary(kind="stats", ci_prob=level, ci_kind="eti") for level in LEVELS]
+    parameters = {
+        row: {
             "kind": kind_of_parameter(case, row),
             "truth": truth,
-            "mean": float(draws.mean()),
-            "sd": float(draws.std(ddof=1)),
-            "rank": float((draws < truth).mean()),  # as a share of the draws
+            "mean": summaries[0]["mean"][row],
+            "sd": summaries[0]["sd"][row],
+            **{
+                f"{level:.0%}": bool(lower <= truth <= upper)
+                for level, summary in zip(LEVELS, summaries, strict=True)
+                for lower, upper in [summary.filter(like="eti").loc[row]]
+            },
         }
+        for row, truth in case.truth.items()
+    }
     return {
         "outcome": "failed checks" if fit.problems else "passed",
         "seconds": seconds,
@@ -191,9 +182,7 @@ def time_import():
 
 
 def print_coverage(table):
-    covered = pd.DataFrame(
-        {f"{level:.0%}": (table["rank"] - 0.5).abs() <= level / 2 for level in LEVELS}
-    )
+    covered = table[[f"{level:.0%}" for level in LEVELS]].astype(float)
     groups = {"all": table, "all, checks passed": table[table["passed"]]}
     groups |= dict(list(table.groupby("kind")))
     rows = {
