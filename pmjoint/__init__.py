@@ -1,23 +1,22 @@
 """Bayesian joint models of repeated markers and competing-risk events."""
 
-from ._imports import quickly as _quickly
-
-with _quickly():
-    from . import datasets
-    from ._data.study import Study
-    from ._errors import ConvergenceWarning, DataError, SpecificationError
-    from ._fit import Fit
-    from ._inference.maximum import MaximumLikelihood
-    from ._integration import GaussHermite, MonteCarlo, QuasiMonteCarlo
-    from ._model import JointModel
-    from ._results.comparison import Comparison, compare_formulations
-    from ._results.predictive import PredictiveCheck
-    from ._results.scores import Scores
-    from ._results.simulation import simulate_study
-    from ._results.storage import load
-    from ._results.table import Table
-    from ._results.validation import cross_validate
-    from ._spec import Discrete, Hazard, Marker, Prior
+from . import datasets
+from ._api.comparison import Comparison, compare_formulations
+from ._api.fit import Fit, load
+from ._api.model import JointModel
+from ._api.simulation import simulate_study
+from ._api.study import Study
+from ._api.validation import cross_validate
+from ._check.predictive import PredictiveCheck
+from ._check.scores import Scores
+from ._errors import ConvergenceWarning, DataError, SpecificationError
+from ._inference.maximum import MaximumLikelihood
+from ._quadrature.rules import GaussHermite, MonteCarlo, QuasiMonteCarlo
+from ._report.table import Table
+from ._spec.effects import Discrete
+from ._spec.hazard import Hazard
+from ._spec.marker import Marker
+from ._spec.prior import Prior
 
 __version__ = "0.2.0"
 

@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from pmjoint._report import tree
 from scipy import stats
 
 import pmjoint as pj
 from pmjoint._inference import accuracy, nuts, plan
-from pmjoint._results import posterior
 
 from .studies import BILI, LINE, PBC, QUIET, SIMULATED, TRUTH, WEIBULL, pbc_model, simulated
 
@@ -114,7 +114,7 @@ def test_few_visits_for_most_and_500_for_one():
     assert (counts.max(), counts.median(), len(counts) < 300) == (500, 1, True)
     model = pj.JointModel(pj.Study(visits, study.subjects, **SIMULATED), LINE, WEIBULL)
     assert_close_to(model.fit(**QUIET), TRUTH)
-    assert len(model._records.marker_rows(range(400))[0].unit) < len(visits) - 490
+    assert len(model._bound.records.marker_rows(np.arange(400))[0].unit) < len(visits) - 490
 
 
 def test_markers_on_different_days_use_their_own_values():
@@ -209,12 +209,12 @@ def test_a_seed_gives_the_same_fit_on_any_cores(competing, marginal):
 
 
 @pytest.mark.parametrize("shape", [6, 400])
-def test_brisk_sampling_gets_skewed_tails_right(shape):
+def test_the_exact_normal_integrator_gets_skewed_tails_right(shape):
     def log_gamma(z):  # centred at its mode, and scaled by the curvature there
         x = z / np.sqrt(shape)
         return shape * (x - np.exp(x)).sum(), np.sqrt(shape) * (1 - np.exp(x))
 
-    chains = nuts.run(log_gamma, 10, 2, 10_000, nuts.Pace(80, 0.75, True), 1, 0, False)
+    chains = nuts.run(log_gamma, 10, 2, 10_000, nuts.SamplerSettings(80, 0.75, True), 1, 0, False)
     levels = stats.gamma.cdf(shape * np.exp(chains.z / np.sqrt(shape)), shape)
     assert [(levels < 0.01).mean(), (levels > 0.99).mean()] == pytest.approx([0.01] * 2, rel=0.15)
     assert chains.statistics["n_steps"].mean() < (3.1 if shape == 6 else 1.1)
@@ -225,7 +225,7 @@ def test_a_long_tail_towards_a_boundary_is_explored(marginal):
     fits = [model.fit(draws=4000, target_accept=accept, **QUIET) for accept in (None, 0.95)]
     ours, careful = (fit.idata["posterior"]["re_sd"][..., 1] for fit in fits)
     assert (ours < careful.quantile(0.02)).mean() == pytest.approx(0.02, rel=0.4)
-    assert (fits[0].idata.attrs["brisk"], marginal.idata.attrs["brisk"]) == (0, 1)
+    assert (fits[0].idata.attrs["exact_normal"], marginal.idata.attrs["exact_normal"]) == (0, 1)
 
 
 def test_subjects_results_do_not_depend_on_when_they_are_asked_for(competing, marginal):
@@ -237,7 +237,7 @@ def test_subjects_results_do_not_depend_on_when_they_are_asked_for(competing, ma
 
 
 def test_a_run_too_long_for_subjects_results_still_saves(competing, monkeypatch, tmp_path):
-    monkeypatch.setattr(posterior, "MAX_VALUES", 1_000_000)
+    monkeypatch.setattr(tree, "MAX_VALUES", 1_000_000)
     fit = competing.fit(**QUIET).extend(100, **QUIET)
     fit.save(tmp_path / "fit.nc")
     assert pj.load(tmp_path / "fit.nc").params.equals(fit.params)
@@ -288,8 +288,8 @@ def test_priors_are_in_the_users_units():
 
 
 def test_the_correlation_prior_is_lkj():
-    from pmjoint._results.predictive import prior_draws
+    from pmjoint._simulate.priors import prior_draws
 
-    correlations = prior_draws(pbc_model("pbc_three"), 4000, 0)[:, -15:]
+    correlations = prior_draws(pbc_model("pbc_three")._bound, 4000, 0)[:, -15:]
     marginal = stats.beta(4, 4, loc=-1, scale=2)  # eta - 1 + q / 2
     assert min(stats.kstest(column, marginal.cdf).pvalue for column in correlations.T) > 1e-4

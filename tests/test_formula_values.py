@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from pmjoint._storage.encoding import loads
+from pmjoint._storage.format1 import upgrade_formula
+from pmjoint._formula.formula import Formula
+from pmjoint._model.measurement import learn_measurement
+from pmjoint._formula.parsing import parse
 from scipy.interpolate import CubicSpline
 
 import pmjoint as pj
-from pmjoint._results.encoding import loads
-from pmjoint._terms.format1 import upgrade_formula
-from pmjoint._terms.formula import Formula
-from pmjoint._terms.measurement import learn_measurement
-from pmjoint._terms.parsing import parse
 
 from .studies import SIMULATED, fixed
 
@@ -32,7 +32,7 @@ def study(visits=None, **covariates):
 
 
 def design(text, **covariates):
-    cohort = study(**covariates)._cohort
+    cohort = study(**covariates)._data.cohort
     where = cohort, cohort.visits.subject, cohort.visits.time
     formula = Formula.read(parse(text)).learn(*where)
     return pd.DataFrame(formula.rows(*where), columns=formula.labels)
@@ -95,7 +95,7 @@ def test_too_many_columns_are_refused_before_they_are_built():
 @pytest.mark.parametrize("dtype", ["float32", "Float32", "float64"])
 def test_a_value_at_its_limit_is_censored_in_any_precision(limit, dtype):
     y = pd.Series([0.1, 0.1001, 0.05, 0.7, 0.1, 0.3], dtype=dtype)
-    cohort = study({"y": y, "narrow": np.float32(0.1), "wide": 0.1})._cohort
+    cohort = study({"y": y, "narrow": np.float32(0.1), "wide": 0.1})._data.cohort
     marker = pj.Marker("y ~ 1", lower_limit=limit, upper_limit=0.7)
     assert learn_measurement(marker, cohort).read(cohort).n.tolist() == [-1, 0, -1, 1, -1, 0]
 
@@ -103,12 +103,12 @@ def test_a_value_at_its_limit_is_censored_in_any_precision(limit, dtype):
 def test_an_offset_keeps_the_centre_that_it_learned():
     data = study({"y": OTHER, "days": AGE})
     marker = pj.Marker("y ~ 1", family="poisson", offset="center(log(days))")
-    alone = learn_measurement(marker, data._cohort).read(data.select([2])._cohort)
+    alone = learn_measurement(marker, data._data.cohort).read(data.select([2])._data.cohort)
     assert alone.offset == pytest.approx([np.log(55) - np.log(AGE).mean()])
 
 
 def test_an_offset_that_format_1_did_not_store_is_not_learned_from_new_subjects():
-    cohort = study({"y": OTHER, "days": AGE})._cohort
+    cohort = study({"y": OTHER, "days": AGE})._data.cohort
     marker = pj.Marker("y ~ 1", family="poisson", offset="center(days)")
     saved = learn_measurement(marker, cohort)
     state = upgrade_formula({"levels": {"days": None}, "changing": []}, "offset", "t")
@@ -132,7 +132,7 @@ SAVED = loads((Path(__file__).parent / "saved" / "format-1-formulas.json").read_
 @pytest.mark.parametrize("text", SAVED["formulas"])
 def test_a_formula_saved_in_format_1_keeps_its_columns(text):
     # The first release wrote both the state and the rows.
-    saved, cohort = SAVED["formulas"][text], study(**SAVED["covariates"])._cohort
+    saved, cohort = SAVED["formulas"][text], study(**SAVED["covariates"])._data.cohort
     formula = Formula.read(parse(text)).restore(upgrade_formula(saved["state"], "fixed", "t"))
     for row in range(len(TIME)):
         found = formula.rows(cohort, np.array([row]), TIME[row : row + 1])

@@ -148,10 +148,10 @@ def test_rows_are_named_as_documented():
 )
 def test_new_data_keep_the_training_encoding(terms):
     built = model(markers={"bili": pj.Marker(f"log(bili) ~ {terms}")})
-    marker, cohort = built._design.markers["bili"], STUDY._cohort
+    marker, cohort = built._design.markers["bili"], STUDY._data.cohort
     time = np.array([0.0, 3.0, 14.2])
     within = marker.design(cohort, np.repeat(np.arange(312), 3), np.tile(time, 312))[12:15]
-    assert marker.design(STUDY.select([5])._cohort, np.zeros(3, int), time) == pytest.approx(
+    assert marker.design(STUDY.select([5])._data.cohort, np.zeros(3, int), time) == pytest.approx(
         within, abs=1e-12
     )
 
@@ -162,7 +162,7 @@ def test_slope_and_area_of_a_spline_match_its_values():
         {"bili": pj.Marker("log(bili) ~ ns(year, 3)", "ns(year, 2)")},
     )
     time = np.linspace(0.01, 14, 4001)
-    (rows, _) = built._design.hazards(STUDY._cohort, np.zeros(len(time), int), time)
+    (rows, _) = built._design.hazards(STUDY._data.cohort, np.zeros(len(time), int), time)
     positions = built._design.causes["dead"].coef
     value, slope, area = (sum(t.column for t in rows.terms if t.first == p) for p in positions)
     assert slope == pytest.approx(np.gradient(value, time, edge_order=2), abs=1e-5)

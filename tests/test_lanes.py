@@ -3,10 +3,9 @@
 import numba
 import numpy as np
 import pytest
+from pmjoint._simd import lanes
+from pmjoint._simd.special import log_cdf, log_gamma, logistic
 from scipy import special
-
-from pmjoint._core import lanes
-from pmjoint._core.special import log_cdf, log_gamma, logistic
 
 
 @numba.njit

@@ -32,7 +32,7 @@ def assert_gradient(function, point, tolerance):
 def test_gradient_matches_finite_differences(name):
     case = CASES[name]
     model = case.model()
-    likelihood = model._likelihood(12)
+    likelihood = model._bound.likelihood(12)
     rule = likelihood.rule(pj.GaussHermite(15 if likelihood.rank < 4 else 5))
     tolerance = 2e-3 if name == "student_t" else 1e-5
     assert_gradient(
@@ -46,7 +46,7 @@ def test_gradient_matches_finite_differences(name):
 @pytest.mark.parametrize("name", ["two markers", "interval and entry", "negative_binomial"])
 def test_a_coarse_rule_has_its_own_exact_gradient(name, integration):
     model = CASES[name].model()
-    likelihood = model._likelihood(8)
+    likelihood = model._bound.likelihood(8)
     rule = likelihood.rule(integration)
     assert_gradient(
         lambda p: likelihood.gradient(p, rule), model._design.vector(CASES[name].truth), 1e-4
@@ -72,7 +72,7 @@ def test_a_coarse_rule_has_its_own_exact_gradient(name, integration):
 def test_the_sampler_sees_the_right_gradient(name, formulation, options):
     model = CASES[name].model(**options)
     plan = Plan.make(
-        model._records, model._priors, formulation, pj.GaussHermite(15, time_nodes=8), 1
+        model._bound.records, model._bound.priors, formulation, pj.GaussHermite(15, time_nodes=8), 1
     )
     assert_gradient(plan.density(1), np.random.default_rng(0).normal(size=plan.size) / 3, 1e-4)
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from pmjoint._simd.lanes import log
+from pmjoint._simd.special import logistic
 from scipy import stats
 
 import pmjoint as pj
-from pmjoint._core.lanes import log
-from pmjoint._core.special import logistic
 from pmjoint._terms.families import FAMILIES, Family
 from pmjoint._terms.parameters import half_normal
 
@@ -36,8 +36,8 @@ class Logistic(Family):
     def sample(self, rng, mean, n, a, b):
         return rng.logistic(mean, a)
 
-    def observe(self, pm, name, u, y, n, a, b):
-        return pm.Logistic(name, u, a, observed=y)
+    def distribution(self, pm, u, n, scale):
+        return pm.Logistic.dist(u, scale)
 
 
 @pytest.fixture(autouse=True)

@@ -77,9 +77,9 @@ def test_the_sampled_model_is_the_textbook_likelihood(name):
 def test_the_marginal_model_has_the_density_that_fit_samples(name, options):
     model = CASES[name].model(**options)
     built = model.build("marginal", integration=RULE)
-    plan = Plan.make(model._records, model._priors, "marginal", RULE, 1)
-    space, likelihood = plan.space, plan.setting.likelihood
-    ours = space.posterior(lambda p: likelihood.gradient(p, plan.setting.rule))
+    plan = Plan.make(model._bound.records, model._bound.priors, "marginal", RULE, 1)
+    space, likelihood = plan.space, plan.quadrature.likelihood
+    ours = space.posterior(lambda p: likelihood.gradient(p, plan.quadrature.rule))
     values = built.value_vars
     outputs = [built.logp(), *built.replace_rvs_by_values([params_of(model, built)])]
     function = built.compile_fn(outputs, inputs=values, **FAST)

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from pmjoint._formula.breaks import find_breaks
+from pmjoint._formula.formula import Formula
+from pmjoint._formula.parsing import parse
 
 import pmjoint as pj
-from pmjoint._terms.breaks import find_breaks
-from pmjoint._terms.formula import Formula
-from pmjoint._terms.parsing import parse
 
 from .studies import SIMULATED, fixed
 
@@ -21,7 +21,7 @@ NOISE = {"y_sigma": 1.0, "re_sd[y:Intercept]": 1e-6, "a_log_rate": -2.0}
 
 def breaks(text, lag=0.0, at_knots=False):
     """Return each subject's breaks."""
-    cohort = STUDY._cohort
+    cohort = STUDY._data.cohort
     formula = Formula.read(parse(text)).learn(cohort, cohort.visits.subject, cohort.visits.time)
     found = find_breaks(cohort, [(formula, lag)], 10.0, at_knots, [], [])
     return [sorted([*found.common, *found.time[found.subject == i]]) for i in range(3)]

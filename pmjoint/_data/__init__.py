@@ -1,1 +1,1 @@
-"""Users' tables, checked and put in order."""
+"""Checks users' tables, and looks covariates up at (subject, time)."""

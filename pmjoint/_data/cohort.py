@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from .._errors import DataError, few
+from .._ragged import sort_keys
 from .._typing import Bools, Floats, Ints
 from . import columns as col
 from . import tables
@@ -73,7 +74,7 @@ class Cohort:
             start = times(subjects, names.start, "subjects", owner)
             col.refuse(np.isnan(start), subject_ids, f"Column {names.start!r} is missing")
         col.refuse(
-            pd.Index(owner + 1j * start).duplicated(),
+            pd.Index(sort_keys(owner, start)).duplicated(),
             subject_ids,
             f"Column {names.id!r} of the subjects table lists an id twice,",
             "It takes one row a subject, or (start, stop] rows with `start=`.",

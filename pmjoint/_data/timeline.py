@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from .._ragged import sort_keys
 from .._typing import Bools, Floats, Ints
 
 
@@ -21,7 +22,7 @@ class Timeline:
 
     @classmethod
     def sort(cls, frame: pd.DataFrame, subject: Ints, time: Floats, size: int) -> Self:
-        order = np.argsort(subject + 1j * time, kind="stable")
+        order = np.argsort(sort_keys(subject, time), kind="stable")
         return cls(frame.take(order).reset_index(drop=True), subject[order], time[order], size)
 
     def where(self, chosen: Bools) -> Self:
@@ -38,11 +39,13 @@ class Timeline:
 
     @cached_property
     def _keys(self) -> Any:
-        return self.subject + 1j * self.time  # complex numbers sort by real part, then imaginary
+        return sort_keys(self.subject, self.time)
 
     def rows_at(self, subject: Ints, time: Floats, just_before: bool) -> Ints:
         """Find the row in force at each time. A subject's first row also covers earlier times."""
-        after = np.searchsorted(self._keys, subject + 1j * time, "left" if just_before else "right")
+        after = np.searchsorted(
+            self._keys, sort_keys(subject, time), "left" if just_before else "right"
+        )
         return np.maximum(after - 1, self.bounds[subject])
 
     def filled(self) -> pd.DataFrame:

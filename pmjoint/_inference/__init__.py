@@ -1,1 +1,1 @@
-"""From a likelihood and priors to estimates and draws."""
+"""The mode, the choice of rules, sampling and maximum likelihood."""

@@ -1,6 +1,6 @@
 """Chooses the cheapest integration that leaves the answer where a finer one would put it.
 
-There are two ladders, of rules over b and of rules over time, and each is checked on its own.
+There are two sequences, of rules over b and of rules over time, and each is checked on its own.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,18 +10,20 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.special import ndtri, softmax
 
-from .._integration import (
-    TIME_LADDER,
+from .._kernel.likelihood import Likelihood, Likelihoods
+from .._model.effects.base import Rule
+from .._model.records import Records
+from .._quadrature.rules import (
+    TIME_SEQUENCE,
     Integration,
     check_in_time,
     check_integration,
     check_over_effects,
-    ladder,
+    rule_sequence,
 )
-from .._likelihood import Likelihood, Records
-from .._terms.effects import NormalEffects, Rule
 from .._threads import CORES, spread
 from .._typing import Floats
+from .diagnostics import standardised
 from .mode import Mode
 from .space import Space
 
@@ -31,25 +33,9 @@ _ROUGH = 0.06  # the sd of the error in the log-likelihood that may be left afte
 _FAR = 5.0  # sds; after a larger move, the points are no guide
 
 
-class Likelihoods:
-    """A study's likelihoods by their number of time nodes, built when first needed."""
-
-    def __init__(self, records: Records) -> None:
-        self.records = records
-        self._built: dict[int, Likelihood] = {}
-
-    def __getitem__(self, time_nodes: int) -> Likelihood:
-        built = self._built.get(time_nodes) or Likelihood(self.records, time_nodes)
-        return self._built.setdefault(time_nodes, built)
-
-    def keep(self, *time_nodes: int) -> None:
-        """Free all others."""
-        self._built = {n: built for n, built in self._built.items() if n in time_nodes}
-
-
 @dataclass(frozen=True)
-class Setting:
-    """A rung on each ladder. What the user has `given` takes the place of either."""
+class Quadrature:
+    """A step on each sequence. What the user has `given` takes the place of either."""
 
     likelihoods: Likelihoods
     given: Integration | None
@@ -59,11 +45,9 @@ class Setting:
 
     @classmethod
     def first(cls, records: Records, given: Integration | None) -> Self:
-        """Start at the foot of the ladders. A large study starts with a pilot sample."""
+        """Start at the foot of the sequences. A large study starts with a pilot sample."""
         check_integration(given)
-        return cls(
-            Likelihoods(records.pilot()), given, isinstance(records.design.effects, NormalEffects)
-        )
+        return cls(Likelihoods(records.pilot()), given, records.design.effects.is_continuous)
 
     def on(self, records: Records) -> Self:
         same = records is self.likelihoods.records
@@ -75,7 +59,7 @@ class Setting:
 
     @property
     def time_nodes(self) -> int:
-        return (self.given and self.given.time_nodes) or TIME_LADDER[self.time_level]
+        return (self.given and self.given.time_nodes) or TIME_SEQUENCE[self.time_level]
 
     @property
     def likelihood(self) -> Likelihood:
@@ -83,7 +67,7 @@ class Setting:
 
     @property
     def integration(self) -> Integration:
-        chosen = self.given or ladder(self.likelihood.rank)[self.level]
+        chosen = self.given or rule_sequence(self.likelihood.rank)[self.level]
         return replace(chosen, time_nodes=self.time_nodes)
 
     @property
@@ -94,17 +78,17 @@ class Setting:
     def chooses_nodes(self) -> bool:
         return self.needs_nodes and not self.given
 
-    def climb(self, nodes: int, time: int) -> Self:
-        """Go up the ladders, as far as they go, wherever the rung is ours to choose."""
+    def refine(self, nodes: int, time: int) -> Self:
+        """Go up the sequences, as far as they go, wherever the step is ours to choose."""
         level, time_level = self.level, self.time_level
         if self.chooses_nodes:
-            level = min(level + nodes, len(ladder(1)) - 1)
+            level = min(level + nodes, len(rule_sequence(1)) - 1)
         if not (self.given and self.given.time_nodes):
-            time_level = min(time_level + time, len(TIME_LADDER) - 1)
+            time_level = min(time_level + time, len(TIME_SEQUENCE) - 1)
         return replace(self, level=level, time_level=time_level)
 
     def node_check(self) -> tuple[Self, Self]:
-        """Return this setting, and the one that shows the error of its rule over b."""
+        """Return this quadrature, and the one that shows the error of its rule over b."""
         if not self.needs_nodes:
             return self, self
         finer = check_over_effects(
@@ -116,7 +100,7 @@ class Setting:
         """Return a pair that differs only over time, under a cheap and steady rule over b."""
         likelihood = self.likelihood
         # Under a coarse rule, the error from several modes would pass for one over time.
-        probe = ladder(min(likelihood.rank, 2))[3 if likelihood.is_robust else 0]
+        probe = rule_sequence(min(likelihood.rank, 2))[3 if likelihood.is_robust else 0]
         coarse, fine = self.time_nodes, check_in_time(self.time_nodes)
         return tuple(self.fixed_at(replace(probe, time_nodes=n)) for n in (coarse, fine))  # type: ignore[return-value]
 
@@ -131,7 +115,7 @@ class Correction(NamedTuple):
     sds grows with the root of their number, but its curvature stays a small share of the whole.
     """
 
-    reference: Setting  # the fine rule
+    reference: Quadrature  # the fine rule
     slopes: Floats
     error: float  # sds by which a still finer rule would move a mean
 
@@ -150,63 +134,72 @@ class Probe:
         self._to_sds = (by_gradient[sd > 0] / sd[sd > 0, None]).T
         self._known: dict[tuple[Integration, int], Floats] = {}
 
-    def _evaluate(self, setting: Setting, index: int) -> Floats:
+    def _evaluate(self, quadrature: Quadrature, index: int) -> Floats:
         """Return the log-likelihood at a point, followed by the gradient in x."""
-        if (key := (setting.integration, index)) not in self._known:
+        if (key := (quadrature.integration, index)) not in self._known:
             point = self._space.at(self._points[index])
-            value, by_params = setting.likelihood.gradient(point.params, setting.rule, self._cores)
+            value, by_params = quadrature.likelihood.gradient(
+                point.params, quadrature.rule, self._cores
+            )
             self._known[key] = np.r_[value, self._space.gradient(point, by_params)]
         return self._known[key]
 
-    def _changes(self, coarse: Setting, fine: Setting, most: int | None) -> tuple[Floats, Floats]:
+    def _changes(
+        self, coarse: Quadrature, fine: Quadrature, most: int | None
+    ) -> tuple[Floats, Floats]:
         indices = range(len(self._points))[:most]
         changes = np.array([self._evaluate(fine, i) - self._evaluate(coarse, i) for i in indices])
         return changes[:, 0], changes[:, 1:]
 
-    def _move(self, coarse: Setting, fine: Setting, most: int | None = None) -> float:
+    def _move(self, coarse: Quadrature, fine: Quadrature, most: int | None = None) -> float:
         slopes = self._changes(coarse, fine, most)[1].mean(axis=0)
         return float(np.abs(slopes @ self._to_sds).max())
 
-    def choose_time(self, setting: Setting) -> Setting:
-        """Climb until a finer rung would hardly move a mean, or the mode must be found again."""
-        while (finer := setting.climb(0, 1)) != setting:
-            move = self._move(*setting.time_check())
-            if move < TOLERANCE / 2:  # half for each ladder
+    def choose_time(self, quadrature: Quadrature) -> Quadrature:
+        """Refine until a finer step would hardly move a mean, or the mode must be found again."""
+        while (finer := quadrature.refine(0, 1)) != quadrature:
+            move = self._move(*quadrature.time_check())
+            if move < TOLERANCE / 2:  # half for each sequence
                 break
-            setting = finer
-            setting.likelihoods.keep(*TIME_LADDER[setting.time_level :], setting.time_nodes)
+            quadrature = finer
+            quadrature.likelihoods.keep(
+                *TIME_SEQUENCE[quadrature.time_level :], quadrature.time_nodes
+            )
             if move > 1:
                 break
-        return setting
+        return quadrature
 
     def choose_nodes(
-        self, setting: Setting, is_dear: Callable[[Setting, Setting], bool]
-    ) -> tuple[Setting, Correction]:
+        self, quadrature: Quadrature, prefer_sampled: Callable[[Quadrature, Quadrature], bool]
+    ) -> tuple[Quadrature, Correction]:
         """Return the coarsest rule over b whose error is linear, and the correction for it.
 
         The search ends early if a rule and its reference are too dear.
         """
-        reference, error = setting.climb(2, 0), 0.0
-        if reference.level < setting.level + 2 or not self._move(setting, reference) < TOLERANCE:
+        reference, error = quadrature.refine(2, 0), 0.0
+        if (
+            reference.level < quadrature.level + 2
+            or not self._move(quadrature, reference) < TOLERANCE
+        ):
             # Fine rules are slow, and two points show their small error well enough.
-            while not is_dear(setting, reference):
+            while not prefer_sampled(quadrature, reference):
                 error = self._move(*reference.node_check(), most=2)
-                if error < TOLERANCE / 2 or reference.climb(1, 0) == reference:
+                if error < TOLERANCE / 2 or reference.refine(1, 0) == reference:
                     break
-                reference = reference.climb(1, 0)
-        while not is_dear(setting, reference):
-            values, gradients = self._changes(setting, reference, None)
+                reference = reference.refine(1, 0)
+        while not prefer_sampled(quadrature, reference):
+            values, gradients = self._changes(quadrature, reference, None)
             slopes, moves = gradients.mean(axis=0), gradients @ self._to_sds
             is_linear = (
                 moves.std(axis=0).max() < _CURVED
                 and np.std(values - self._points @ slopes) < _ROUGH
             )
-            if is_linear or np.abs(moves.mean(axis=0)).max() > _FAR or setting == reference:
-                return setting, Correction(reference, slopes, error)
-            setting = setting.climb(1, 0)
-            if reference.level < setting.level + 2:
-                reference = setting.climb(2, 0)
-        return setting, Correction(reference, np.zeros(self._space.size), np.nan)
+            if is_linear or np.abs(moves.mean(axis=0)).max() > _FAR or quadrature == reference:
+                return quadrature, Correction(reference, slopes, error)
+            quadrature = quadrature.refine(1, 0)
+            if reference.level < quadrature.level + 2:
+                reference = quadrature.refine(2, 0)
+        return quadrature, Correction(reference, np.zeros(self._space.size), np.nan)
 
 
 class Shift(NamedTuple):
@@ -217,14 +210,14 @@ class Shift(NamedTuple):
     both: float
 
     @property
-    def rungs(self) -> tuple[int, int]:
-        """How far to climb each ladder that shares the blame: one rung, or two if far out."""
+    def steps(self) -> tuple[int, int]:
+        """How far to refine in each sequence that shares the blame: one step, or two if far out."""
         blame = np.minimum(2 * np.array([self.nodes, self.time]), self.both)
         nodes, time = np.fmin(blame / TOLERANCE, 2)  # NaN counts as far out
         return int(nodes), int(time)
 
 
-def _parts(check: Setting, used: Setting) -> Iterator[tuple[Likelihood, Rule]]:
+def _parts(check: Quadrature, used: Quadrature) -> Iterator[tuple[Likelihood, Rule]]:
     """Yield the likelihood under `check`. A large study's new rows come a few shards at a time."""
     records = check.likelihoods.records
     if check.time_nodes == used.time_nodes or not records.is_large:
@@ -241,49 +234,49 @@ def _shift(nodes: Floats, time: Floats) -> Shift:
     return Shift(*(float(np.abs(each).max()) for each in (nodes, time, nodes + time)))
 
 
-def at_maximum(setting: Setting, params: Floats, covariance: Floats, cores: int) -> Shift:
-    """Check a setting at a maximum, which moves by the covariance times the change in gradient."""
+def at_maximum(quadrature: Quadrature, params: Floats, covariance: Floats, cores: int) -> Shift:
+    """Check the rules at a maximum, which moves by the covariance times the change in gradient."""
     sd = np.sqrt(np.maximum(np.diag(covariance), 0))
 
-    def gradient(each: Setting) -> Floats:
-        parts = [part.gradient(params, rule, cores)[1] for part, rule in _parts(each, setting)]
+    def gradient(each: Quadrature) -> Floats:
+        parts = [part.gradient(params, rule, cores)[1] for part, rule in _parts(each, quadrature)]
         return np.sum(parts, axis=0)
 
-    def move(coarse: Setting, fine: Setting) -> Floats:
+    def move(coarse: Quadrature, fine: Quadrature) -> Floats:
         change = np.zeros(len(sd)) if coarse == fine else gradient(fine) - gradient(coarse)
         return (covariance @ change)[sd > 0] / sd[sd > 0]
 
-    return _shift(move(*setting.node_check()), move(*setting.time_check()))
+    return _shift(move(*quadrature.node_check()), move(*quadrature.time_check()))
+
+
+def reweighted_move(draws: Floats, change: Floats) -> Floats:
+    """Return how a change in each draw's log density moves the means, and then the sds, in sds."""
+    # By ranks, since a few draws from a long tail would make up the whole of a square.
+    normal = ndtri((draws.argsort(axis=0).argsort(axis=0) + 0.5) / len(draws))
+    squares = (normal**2 - 1) / 2 * (np.ptp(draws, axis=0) > 0)
+    return (softmax(change) - 1 / len(draws)) @ np.hstack([standardised(draws), squares])
 
 
 def measure(
-    setting: Setting, correction: Correction | None, draws: Floats, x: Floats, cores: int
+    quadrature: Quadrature, correction: Correction | None, draws: Floats, x: Floats, cores: int
 ) -> Shift:
-    """Check a setting on `draws` of the parameters, shape (draws, parameters), which are at `x`.
+    """Check the rules on `draws` of the parameters, shape (draws, parameters), which are at `x`."""
 
-    It reweights them to the finer rules. A relative change in an sd counts as a move too.
-    """
-    scores = (draws - draws.mean(axis=0)) / (draws.std(axis=0) + 1e-300)
-    # By ranks, since a few draws from a long tail would make up the whole of a square.
-    normal = ndtri((draws.argsort(axis=0).argsort(axis=0) + 0.5) / len(draws))
-    scores = np.hstack([scores, (normal**2 - 1) / 2])
-
-    def evaluate(each: Setting) -> Floats:
+    def evaluate(each: Quadrature) -> Floats:
         def totals(part: Likelihood, rule: Rule) -> Floats:
             return np.array(spread(lambda p: part.pointwise(p, rule, 1).sum(), draws, cores))
 
-        return np.sum([totals(*pair) for pair in _parts(each, setting)], axis=0)
+        return np.sum([totals(*pair) for pair in _parts(each, quadrature)], axis=0)
 
-    def move(coarse: Setting, fine: Setting, corrected: Floats | float = 0.0) -> Floats:
+    def move(coarse: Quadrature, fine: Quadrature, corrected: Floats | float = 0.0) -> Floats:
         if coarse == fine:
-            return np.zeros(scores.shape[1])
-        change = evaluate(fine) - evaluate(coarse) - corrected
-        return (softmax(change) - 1 / len(draws)) @ scores
+            return np.zeros(2 * draws.shape[1])
+        return reweighted_move(draws, evaluate(fine) - evaluate(coarse) - corrected)
 
-    time = move(*setting.time_check())
-    if correction is None or correction.reference == setting:
-        return _shift(move(*setting.node_check()), time)
-    shift = _shift(move(setting, correction.reference, x @ correction.slopes), time)
+    time = move(*quadrature.time_check())
+    if correction is None or correction.reference == quadrature:
+        return _shift(move(*quadrature.node_check()), time)
+    shift = _shift(move(quadrature, correction.reference, x @ correction.slopes), time)
     return shift._replace(
         nodes=max(shift.nodes, correction.error), both=max(shift.both, correction.error)
     )

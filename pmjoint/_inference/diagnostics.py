@@ -19,6 +19,12 @@ def thinned(params: Floats, draws: int) -> Floats:
     return flat[np.linspace(0, len(flat) - 1, min(draws, len(flat))).round().astype(int)]
 
 
+def standardised(draws: Floats) -> Floats:
+    """Centre and scale each column. A fixed parameter's is 0."""
+    sd = np.where(np.ptp(draws, axis=0) > 0, draws.std(axis=0), np.inf)
+    return (draws - draws.mean(axis=0)) / sd
+
+
 class Diagnostics(NamedTuple):
     rows: Sequence[str]
     rhat: Floats
@@ -37,7 +43,13 @@ class Diagnostics(NamedTuple):
         halves = params if chains > 1 else params[0, : draws // 2 * 2].reshape(2, -1, size)
         with np.errstate(all="ignore"):
             rhat = array_stats.rhat(halves, chain_axis=0, draw_axis=1)
-            return cls(rows, rhat, array_stats.ess(params, chain_axis=0, draw_axis=1), divergences)
+            ess = array_stats.ess(params, chain_axis=0, draw_axis=1)
+        # What never moves while the rest does was fixed.
+        is_fixed = np.ptp(params, axis=(0, 1)) == 0
+        is_fixed &= not is_fixed.all()
+        return cls(
+            rows, np.where(is_fixed, 1.0, rhat), np.where(is_fixed, np.inf, ess), divergences
+        )
 
     def shortfall(self, baselines: Ints) -> float:
         """Return the factor by which the draws are too few, given the `baselines`' positions."""

@@ -7,31 +7,15 @@ Widening raises p to a power below 1, its weight, which for a normal divides its
 import numpy as np
 import pandas as pd
 
-from .._design import Design
-from .._terms.parameters import Coordinate
+from .._model.design import Design
+from .._model.priors import Priors
 from .._typing import Bools, Floats
+from .diagnostics import standardised
 from .mode import Mode
-from .priors import Priors
 from .space import Space
 
 MOVED = 0.15  # posterior sds by which a default prior may move what the data identify
 _SPEAKING_MOVE, _SPEAKING_SHARE = 0.3, 0.25
-
-
-def _standard_score(prior: Coordinate, values: Floats) -> Floats:
-    """Measure values in the prior's own sds, from its peak."""
-    if prior.distribution == "Beta":
-        total, share = prior.a + prior.b, (values - prior.lower) / (prior.upper - prior.lower)
-        return (share - prior.a / total) * total * np.sqrt((total + 1) / (prior.a * prior.b))
-    return ((np.log(values) if prior.distribution == "LogNormal" else values) - prior.a) / prior.b
-
-
-def _log_kernel(prior: Coordinate, values: Floats) -> Floats:
-    """Return the part of the log prior that a weight multiplies."""
-    if prior.distribution == "Beta":
-        ends = np.maximum([values - prior.lower, prior.upper - values], 1e-300)
-        return (prior.a - 1) * np.log(ends[0]) + (prior.b - 1) * np.log(ends[1])
-    return -0.5 * _standard_score(prior, values) ** 2
 
 
 def assess(space: Space, mode: Mode) -> tuple[Floats, Bools]:
@@ -44,8 +28,8 @@ def assess(space: Space, mode: Mode) -> tuple[Floats, Bools]:
     ends = np.array([space.at(mode.x + sign * sd).rows[0] for sign in (-1, 1)])
     moves, is_identified = np.zeros(space.size), np.zeros(space.size, bool)
     for i in priors.adjustable:
-        moves[i] = abs(np.diff(_log_kernel(priors.coordinates[i], ends[:, i]))[0]) / 2
-        scores = _standard_score(priors.defaults[i], ends[:, i])
+        moves[i] = abs(np.diff(priors.coordinates[i].log_kernel(ends[:, i]))[0]) / 2
+        scores = priors.defaults[i].standard_score(ends[:, i])
         width = abs(scores[1] - scores[0]) / 2
         share = min(width**2 * priors.weights[i], 0.99)  # of the posterior's precision
         is_far = abs(scores.mean()) > 3 * width * np.sqrt(1 - share)
@@ -59,12 +43,12 @@ def measure(design: Design, priors: Priors, params: Floats) -> pd.DataFrame:
     `params` has shape (draws, parameters).
     """
     values, chosen = priors.coordinates_of(params), priors.adjustable
-    scores = (params - params.mean(axis=0)) / (params.std(axis=0) + 1e-300) / len(params)
+    scores = standardised(params) / len(params)
     total, share = np.zeros(len(params)), np.zeros(params.shape[1])
     for i in chosen:
         prior = priors.coordinates[i]
-        total += _log_kernel(prior, values[:, i])
-        share += (_standard_score(prior, values[:, i]) @ scores) ** 2
+        total += prior.log_kernel(values[:, i])
+        share += (prior.standard_score(values[:, i]) @ scores) ** 2
     columns = {"moved": total @ scores, "share": np.minimum(share, 1)}
     frame = pd.DataFrame(columns, design.layout.rows)
     return frame.drop(frame.index[design.baseline_coefficients])

@@ -11,17 +11,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._core.shard import Shard
-from .._integration import pointwise_rule
+from .._kernel.shard import Shard
+from .._model.priors import Priors
 from .._progress import stage
-from .._terms.effects import DiscreteEffects
+from .._quadrature.rules import pointwise_rule
 from .._typing import Floats
 from . import influence
-from .accuracy import Correction, Probe, Setting
-from .mode import LogDensity, Mode, Whitening, find_mode, rough_maximum
-from .priors import Priors
+from .accuracy import Correction, Probe, Quadrature
+from .mode import LogDensity, Mode, find_mode, rough_maximum
 from .space import Space
-from .starts import support_starts
+from .whitening import Whitening
 
 _REFINEMENTS, _WIDENINGS = 12, 8
 _COMPARABLE = 3.0  # a mode this far below the best in log mass holds a twentieth as much
@@ -31,7 +30,7 @@ _UNCERTAIN_SCALE = 0.12  # the sd of a log scale, past which its posterior is fa
 @dataclass(frozen=True, eq=False)
 class Laplace:
     space: Space
-    setting: Setting
+    quadrature: Quadrature
     mode: Mode
     tolerance: float  # sds from the mode
     cores: int
@@ -39,47 +38,50 @@ class Laplace:
     correction: Correction | None = None
 
     @classmethod
-    def find(cls, setting: Setting, priors: Priors, tolerance: float, cores: int) -> Self:
+    def find(cls, quadrature: Quadrature, priors: Priors, tolerance: float, cores: int) -> Self:
         """Search afresh. A rule too coarse to have a mode is passed over for a finer one."""
         stage("Searching for the mode")
-        space = Space(setting.likelihoods.records.design, priors)
-        if isinstance(priors.effects, DiscreteEffects):
-            return cls._among_many(setting, space, tolerance, cores)
+        space = Space(quadrature.likelihoods.records.design, priors)
+        if priors.effects.has_many_modes:
+            return cls._among_many(quadrature, space, tolerance, cores)
         while True:
-            mode = _search(setting, space, tolerance, cores)
-            if mode.distance < 10 * tolerance or (finer := setting.climb(2, 1)) == setting:
-                return cls(space, setting, mode, tolerance, cores)
-            setting = finer
+            mode = _search(quadrature, space, tolerance, cores)
+            if mode.distance < 10 * tolerance or (finer := quadrature.refine(2, 1)) == quadrature:
+                return cls(space, quadrature, mode, tolerance, cores)
+            quadrature = finer
 
     @classmethod
-    def _among_many(cls, setting: Setting, space: Space, tolerance: float, cores: int) -> Self:
+    def _among_many(
+        cls, quadrature: Quadrature, space: Space, tolerance: float, cores: int
+    ) -> Self:
         """Search from many starts, and keep the mode with the most mass."""
-        records, effects = setting.likelihoods.records, space.priors.effects
-        assert isinstance(effects, DiscreteEffects)
+        records, effects = quadrature.likelihoods.records, space.priors.effects
         design, subjects = records.design, len(records.cohort)
         normal = replace(records, design=design.with_normal_effects())
-        guide = cls.find(Setting.first(normal, None), Priors.resolve(normal.design, {}), 1.0, cores)
-        likelihood, params = guide.setting.likelihood, guide.params
+        guide = cls.find(
+            Quadrature.first(normal, None), Priors.resolve(normal.design, {}), 1.0, cores
+        )
+        likelihood, params = guide.quadrature.likelihood, guide.params
         rule = likelihood.rule(pointwise_rule(likelihood.rank))
         means = likelihood.by_subject(Shard.means, params, rule, cores)
-        head = space.priors.head_coordinates(params[: design.head])
+        head = space.priors.regression_coordinates(params[: design.n_regression])
 
         stage("Searching from many starts")
-        density, peaks = log_density(setting, space, cores), []
-        for points, weights in support_starts(effects, means):
-            x = space.locate(np.r_[head, effects.coordinates(points, weights)])
+        density, peaks = log_density(quadrature, space, cores), []
+        for tail in effects.starts(means):
+            x = space.locate(np.r_[head, tail])
             peaks.append(rough_maximum(density, space, subjects, np.where(np.isfinite(x), x, 0)))
         peaks.sort(key=lambda peak: -peak[0])
         modes: list[Mode] = []
         for height, x in peaks:
             if height > peaks[0][0] - 5 * _COMPARABLE and _is_new(space, x, modes):
-                mode = _search(setting, space, tolerance, cores, x)
+                mode = _search(quadrature, space, tolerance, cores, x)
                 if _is_new(space, mode.x, modes):
                     modes.append(mode)
         masses = np.array([density(m.x)[0] + np.linalg.slogdet(m.root)[1] for m in modes])
         gaps = np.sort(masses - masses.max())[-2::-1]
         rivals = tuple(gaps[gaps > -_COMPARABLE].tolist())
-        return cls(space, setting, modes[masses.argmax()], tolerance, cores, rivals)
+        return cls(space, quadrature, modes[masses.argmax()], tolerance, cores, rivals)
 
     @property
     def params(self) -> Floats:
@@ -92,24 +94,26 @@ class Laplace:
         return jacobian @ self.mode.covariance @ jacobian.T
 
     def moved(self, **changes: Any) -> Self:
-        """Follow the mode to another `setting`, `correction`, or `space` with the same x."""
+        """Follow the mode to another `quadrature`, `correction`, or `space` with the same x."""
         new = replace(self, **changes)
-        subjects = len(new.setting.likelihoods.records.cohort)
+        subjects = len(new.quadrature.likelihoods.records.cohort)
         return replace(
             new, mode=find_mode(new.density, new.space, subjects, new.tolerance, new.mode)
         )
 
     @property
     def density(self) -> LogDensity:
-        return log_density(self.setting, self.space, self.cores, self.correction)
+        return log_density(self.quadrature, self.space, self.cores, self.correction)
 
     @property
-    def reference(self) -> Setting:
-        """The setting whose posterior this is, with no correction."""
-        return self.setting if self.correction is None else self.correction.reference
+    def reference(self) -> Quadrature:
+        """The quadrature whose posterior this is, with no correction."""
+        return self.quadrature if self.correction is None else self.correction.reference
 
     def refine_quadrature(
-        self, pairs: int, is_dear: Callable[[Setting, Setting], bool] = lambda *_: False
+        self,
+        pairs: int,
+        prefer_sampled: Callable[[Quadrature, Quadrature], bool] = lambda *_: False,
     ) -> Self:
         """Refine the rules until they are right at `pairs` of draws around the mode.
 
@@ -119,23 +123,23 @@ class Laplace:
         z, current = np.random.default_rng(0).standard_normal((pairs, self.space.size)), self
         for _ in range(_REFINEMENTS):
             probe = Probe(current.space, current.mode, current._around(z), self.cores)
-            setting = probe.choose_time(current.setting)
+            quadrature = probe.choose_time(current.quadrature)
             correction = None
-            if setting.chooses_nodes:
-                setting, correction = probe.choose_nodes(setting, is_dear)
-            if correction is None and setting == current.setting:
+            if quadrature.chooses_nodes:
+                quadrature, correction = probe.choose_nodes(quadrature, prefer_sampled)
+            if correction is None and quadrature == current.quadrature:
                 break
-            before, current = current, current.moved(setting=setting, correction=correction)
+            before, current = current, current.moved(quadrature=quadrature, correction=correction)
             step = np.linalg.solve(
                 before.mode.root, (current.mode.x - before.mode.x)[before.mode.free]
             )
-            if np.linalg.norm(step) < 1.5 or is_dear(setting, current.reference):
+            if np.linalg.norm(step) < 1.5 or prefer_sampled(quadrature, current.reference):
                 break
         return current
 
     def _around(self, draws: Floats) -> Floats:
         """Turn standard normal draws into mirrored x, pulled in where the posterior is low."""
-        whitening = Whitening(self.mode, self.space)
+        whitening = Whitening(self.mode, self.space.smoothed)
         density, points = whitening.wrap(self.density), []
         with np.errstate(all="ignore"):
             peak = density(0 * draws[0])[0]
@@ -193,10 +197,12 @@ def describe_rivals(rivals: tuple[float, ...]) -> str:
 
 
 def log_density(
-    setting: Setting, space: Space, cores: int, correction: Correction | None = None
+    quadrature: Quadrature, space: Space, cores: int, correction: Correction | None = None
 ) -> LogDensity:
     """Return the marginal log posterior of x, with its gradient."""
-    plain = space.posterior(partial(setting.likelihood.gradient, rule=setting.rule, cores=cores))
+    plain = space.posterior(
+        partial(quadrature.likelihood.gradient, rule=quadrature.rule, cores=cores)
+    )
     if correction is None:
         return plain
     slopes = correction.slopes
@@ -209,26 +215,21 @@ def log_density(
 
 
 def _search(
-    setting: Setting,
+    quadrature: Quadrature,
     space: Space,
     tolerance: float,
     cores: int,
     start: Floats | None = None,
 ) -> Mode:
-    subjects = len(setting.likelihoods.records.cohort)
-    return find_mode(log_density(setting, space, cores), space, subjects, tolerance, start)
+    subjects = len(quadrature.likelihoods.records.cohort)
+    return find_mode(log_density(quadrature, space, cores), space, subjects, tolerance, start)
 
 
 def _is_new(space: Space, x: Floats, modes: list[Mode]) -> bool:
-    """Say if x is far from each known mode, in whatever order the support points come."""
-    effects = space.priors.effects
-    assert isinstance(effects, DiscreteEffects)
-    points = effects.support(space.at(x).params)[0]
+    """Say if x is far from each known mode."""
     for mode in modes:
         jacobian = space.jacobian(mode.x)
-        sd = effects.support(np.sqrt(np.diag(jacobian @ mode.covariance @ jacobian.T)))[0]
-        known = effects.support(space.at(mode.x).params)[0]
-        is_near = (np.abs(points[:, None] - known) < 3 * sd).all(axis=2)
-        if is_near.any(axis=0).all() and is_near.any(axis=1).all():
+        sd = np.sqrt(np.diag(jacobian @ mode.covariance @ jacobian.T))
+        if space.priors.effects.is_same_mode(space.at(x).params, space.at(mode.x).params, sd):
             return False
     return True

@@ -8,15 +8,15 @@ import pandas as pd
 from scipy.special import ndtr, ndtri
 
 from .._errors import ConvergenceWarning, few
-from .._integration import Integration, pointwise_rule
-from .._likelihood import Records
+from .._model.priors import Priors
 from .._progress import stage
+from .._quadrature.rules import Integration, pointwise_rule
 from .._threads import CORES
 from . import accuracy
-from .accuracy import TOLERANCE, Setting
+from .accuracy import TOLERANCE, Quadrature
+from .bound import BoundModel
 from .laplace import Laplace, describe_rivals
 from .pointwise import Pointwise
-from .priors import Priors
 
 _TOLERANCE = 0.005  # standard errors from the maximum
 
@@ -60,29 +60,30 @@ class MaximumLikelihood:
         return f"{head}\n{self.summary().to_string(float_format='{:.4g}'.format, na_rep='')}"
 
 
-def maximize(records: Records, integration: Integration | None) -> MaximumLikelihood:
-    design = records.design
+def maximize(model: BoundModel, integration: Integration | None) -> MaximumLikelihood:
+    records, design = model.records, model.design
+    fixed = {key: value for key, value in model.given_priors.items() if isinstance(value, float)}
     design.refuse_unidentified()
-    priors, setting = Priors.resolve(design, {}), Setting.first(records, integration)
+    priors, quadrature = Priors.resolve(design, fixed), Quadrature.first(records, integration)
     # The default priors keep the first search away from flat and steep regions.
-    laplace = Laplace.find(setting, priors, 1.0, CORES).refine_quadrature(1)
+    laplace = Laplace.find(quadrature, priors, 1.0, CORES).refine_quadrature(1)
     stage("Maximising the likelihood")
     laplace = laplace.moved(
         space=laplace.space.penalties_only(design),
-        setting=laplace.reference.on(records),
+        quadrature=laplace.reference.on(records),
         correction=None,
         tolerance=_TOLERANCE,
     )
     shift = 0.0
     if laplace.mode.is_peak and not _flat(laplace):
         laplace, shift = _check_integration(laplace)
-    space, setting, mode = laplace.space, laplace.setting, laplace.mode
-    params, covariance, likelihood = laplace.params, laplace.covariance, setting.likelihood
+    space, quadrature, mode = laplace.space, laplace.quadrature, laplace.mode
+    params, covariance, likelihood = laplace.params, laplace.covariance, quadrature.likelihood
     if integration is None:
         first = pointwise_rule(likelihood.rank)
         total = Pointwise(records, likelihood, first, params[None]).log_likelihood(params).sum()
     else:
-        total = likelihood.pointwise(params, setting.rule).sum()
+        total = likelihood.pointwise(params, quadrature.rule).sum()
     rows = np.array(design.layout.rows, object)
     kept = ~np.isin(rows, [design.coordinates[i][1] for i in np.flatnonzero(space.unused)])
     correlations = design.layout.variables.get("re_corr")
@@ -114,7 +115,7 @@ def maximize(records: Records, integration: Integration | None) -> MaximumLikeli
         float(total),
         converged,
         report,
-        setting.integration,
+        quadrature.integration,
         rows[tested].tolist(),
     )
 
@@ -127,8 +128,8 @@ def _flat(laplace: Laplace) -> list[int]:
 def _check_integration(laplace: Laplace) -> tuple[Laplace, float]:
     """Refine the rules at the maximum itself, and return how far finer ones would move it."""
     while True:
-        setting = laplace.setting
-        shift = accuracy.at_maximum(setting, laplace.params, laplace.covariance, CORES)
-        if (finer := setting.climb(*shift.rungs)) == setting:
+        quadrature = laplace.quadrature
+        shift = accuracy.at_maximum(quadrature, laplace.params, laplace.covariance, CORES)
+        if (finer := quadrature.refine(*shift.steps)) == quadrature:
             return laplace, shift.both
-        laplace = laplace.moved(setting=finer)
+        laplace = laplace.moved(quadrature=finer)

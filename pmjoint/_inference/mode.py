@@ -1,14 +1,13 @@
-"""Finds the mode and the curvature there, and from them coordinates in which NUTS has it easy."""
+"""Finds the mode, and the curvature there."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import softmax
 
-from .._core.transforms import unwhiten
 from .._errors import SpecificationError
 from .._typing import Floats, Ints
 from .space import Space
@@ -18,7 +17,6 @@ type LogDensity = Callable[[Floats], tuple[float, Floats]]
 _ROUNDS = 12
 _STEP = 0.01  # of finite differences, in sds
 _FAILED = 1e100
-_NO_GRADIENT = np.empty(0)
 
 
 class Smoothing(NamedTuple):
@@ -52,6 +50,11 @@ class Mode:
         full = np.zeros((len(self.x),) * 2)
         full[np.ix_(self.free, self.free)] = self.root @ self.root.T
         return full
+
+    def marginal(self, index: Ints) -> "Mode":
+        """Return the approximation for these coordinates alone."""
+        root = np.linalg.cholesky(self.covariance[np.ix_(index, index)])
+        return replace(self, free=index, root=root)
 
 
 class _Objective:
@@ -154,48 +157,3 @@ def _smoothing(space: Space, x: Floats, parent: int, root: Floats) -> Smoothing:
     return Smoothing(
         axes, precision, score, float(mean), float(sd), float(np.log(scale) - x[parent])
     )
-
-
-class Whitening:
-    """The map from nearly standard normal z to x. Any further z pass through unchanged."""
-
-    def __init__(self, mode: Mode, space: Space) -> None:
-        size, covariance = space.size, mode.covariance
-        shrunk = np.concatenate([np.empty(0, np.intp), *space.smoothed.values()])
-        rest = np.setdiff1d(mode.free, shrunk)
-        self._origin, self._matrix = mode.x.copy(), np.zeros((size, size))
-        # The rest are regressed on the shrunk coefficients, and so follow them as the scale moves.
-        slopes = np.linalg.solve(
-            covariance[np.ix_(shrunk, shrunk)], covariance[np.ix_(shrunk, rest)]
-        ).T
-        residual = covariance[np.ix_(rest, rest)] - slopes @ covariance[np.ix_(shrunk, rest)]
-        variances, axes = np.linalg.eigh(residual)
-        self._matrix[np.ix_(rest, rest)] = axes * np.sqrt(np.abs(variances)) @ axes.T
-        pairs, evidence = [], []
-        for parent, children in space.smoothed.items():
-            each = mode.smoothing[parent]
-            # `unwhiten` takes the scale to be exp(x), so the coefficients are measured to match.
-            unit = np.exp(each.origin)
-            self._origin[parent], self._matrix[parent, parent] = each.mean, each.sd
-            self._matrix[np.ix_(children, children)] = each.axes * unit
-            pairs += [(child, parent) for child in children]
-            evidence += list(zip(each.precision * unit**2, each.score * unit, strict=True))
-        self._matrix[np.ix_(rest, shrunk)] = slopes @ self._matrix[np.ix_(shrunk, shrunk)]
-        self._origin[rest] -= slopes @ mode.x[shrunk]
-        self._origin[shrunk] = 0
-        self._pairs = np.array(pairs, np.intp).reshape(-1, 2)
-        self._evidence = np.array(evidence, float).reshape(-1, 2)
-
-    def x(self, z: Floats) -> Floats:
-        return unwhiten(z, self._origin, self._matrix, self._pairs, self._evidence, _NO_GRADIENT)[1]
-
-    def wrap(self, density: LogDensity) -> LogDensity:
-        """Restate a log density of x as one of z."""
-        fixed = self._origin, self._matrix, self._pairs, self._evidence
-
-        def whitened(z: Floats) -> tuple[float, Floats]:
-            log_jacobian, x = unwhiten(z, *fixed, _NO_GRADIENT)
-            value, gradient = density(x)
-            return value + log_jacobian, unwhiten(z, *fixed, gradient)[1]
-
-        return whitened

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from .._imports import quickly
 from .._typing import Bools, Floats
 from .mode import LogDensity
 
@@ -14,7 +13,7 @@ MAX_DEPTH = 10
 # This integrator follows a standard normal exactly: round a circle, in a time of 2 pi. So near one,
 # a single step of about a quarter turn gives an independent draw, and no draw needs half a turn.
 # It can stick in a long tail, where plain leapfrog steps do not.
-_BRISK = {
+_EXACT_NORMAL = {
     "exact_normal_trajectory": True,
     "max_step_size": 1.9,
     "target_integration_time": 2.7,
@@ -31,10 +30,10 @@ _STATISTICS = {
 }
 
 
-class Pace(NamedTuple):
+class SamplerSettings(NamedTuple):
     tune: int
     target_accept: float
-    is_brisk: bool  # suits a nearly normal posterior
+    exact_normal: bool  # suits a nearly normal posterior
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,8 +77,8 @@ class Chains:
 @cache
 def library() -> Any:
     """Import nutpie, which takes half a second and only sampling needs."""
-    with quickly():
-        import nutpie.compiled_pyfunc
+    import nutpie.compiled_pyfunc
+
     return nutpie
 
 
@@ -88,7 +87,7 @@ def run(
     size: int,
     chains: int,
     draws: int,
-    pace: Pace,
+    settings: SamplerSettings,
     cores: int,
     seed: int,
     progressbar: bool,
@@ -118,15 +117,15 @@ def run(
     trace = nutpie.sample(
         model,
         draws=draws,
-        tune=pace.tune,
+        tune=settings.tune,
         chains=chains,
         cores=min(cores, chains),
         seed=seed,
         maxdepth=MAX_DEPTH,
-        target_accept=pace.target_accept,
+        target_accept=settings.target_accept,
         progress_bar=progressbar,
         save_warmup=False,
-        **(_BRISK if pace.is_brisk else {}),
+        **(_EXACT_NORMAL if settings.exact_normal else {}),
     )
     error = errors[0] if errors else None
     if "z" not in trace["posterior"] or not trace["posterior"]["z"].count():

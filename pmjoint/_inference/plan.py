@@ -7,28 +7,28 @@ from typing import Self
 import numpy as np
 
 from .._errors import SpecificationError, choose
-from .._integration import GRID_DIRECTIONS, Integration
-from .._likelihood import Records
-from .._terms.effects import DiscreteEffects
-from .._typing import Floats
-from .accuracy import TOLERANCE, Probe, Setting, Shift, measure
+from .._model.priors import Priors
+from .._model.records import Records
+from .._quadrature.rules import GRID_DIRECTIONS, Integration
+from .._threads import spread
+from .._typing import Floats, Ints
+from .accuracy import TOLERANCE, Probe, Quadrature, Shift, measure
 from .diagnostics import thinned
 from .laplace import Laplace, log_density
-from .mode import LogDensity, Whitening
-from .priors import Priors
+from .mode import LogDensity
 from .space import Space
+from .whitening import Whitening, has_long_tail
 
 MAX_SAMPLED = 25_000  # subjects times effects, past which "auto" stays marginal
 _MANY_NODES, _MANY_IN_CHECK = 50, 2000  # past which sampling the effects is the faster
 _CORRECTED_AT, _CHECKED_AT = 24, 100  # draws
-_LEAST_FALL = 4.8  # where a normal falls by 8
 _TOLERANCE = 0.5  # sds from the mode; warm-up does the rest
 
 
-def _is_dear(setting: Setting, reference: Setting) -> bool:
+def _prefer_sampled(quadrature: Quadrature, reference: Quadrature) -> bool:
     """Say if sampling the effects would be faster than integrating them out."""
-    q, rank = setting.likelihood.effects.q, setting.likelihood.rank
-    sizes = [each.integration._size(q, rank) for each in (setting, reference)]
+    q, rank = quadrature.likelihood.effects.q, quadrature.likelihood.rank
+    sizes = [each.integration.size(q, rank) for each in (quadrature, reference)]
     # In one or two directions, many nodes mean a skewed integrand, which samples badly.
     return rank > GRID_DIRECTIONS or (
         rank > 2 and (sizes[0] > _MANY_NODES or sizes[1] > _MANY_IN_CHECK)
@@ -54,46 +54,52 @@ class Plan:
         """Unless told not to `widen`, this widens default priors that overrule the data."""
         choose(dict.fromkeys(["auto", "marginal", "sampled"]), formulation, "formulation")
         effects = records.design.effects
-        is_discrete = isinstance(effects, DiscreteEffects)
+        is_discrete = not effects.is_continuous
         if is_discrete and formulation == "sampled":
             raise SpecificationError(
                 "Discrete random effects are summed exactly. Use formulation='marginal'."
             )
-        setting = Setting.first(records, integration)
+        quadrature = Quadrature.first(records, integration)
         is_small = len(records.cohort) * effects.q <= MAX_SAMPLED
         may_sample = formulation == "auto" and is_small and not is_discrete and not integration
-        is_sampled = formulation == "sampled" or (may_sample and _is_dear(setting, setting))
+        is_sampled = formulation == "sampled" or (
+            may_sample and _prefer_sampled(quadrature, quadrature)
+        )
         if is_sampled:
-            setting = setting.for_sampled_effects()
-        is_dear = _is_dear if may_sample and not is_sampled else lambda *_: False
-        laplace = Laplace.find(setting, priors, _TOLERANCE, cores).straighten_scales()
-        laplace = laplace.refine_quadrature(4 if is_small else 1, is_dear)
+            quadrature = quadrature.for_sampled_effects()
+        prefer_sampled = _prefer_sampled if may_sample and not is_sampled else lambda *_: False
+        laplace = Laplace.find(quadrature, priors, _TOLERANCE, cores).straighten_scales()
+        laplace = laplace.refine_quadrature(4 if is_small else 1, prefer_sampled)
         if records.is_large:
-            laplace = laplace.moved(setting=laplace.setting.on(records)).refine_quadrature(1)
+            laplace = laplace.moved(quadrature=laplace.quadrature.on(records)).refine_quadrature(1)
         if widen:
             laplace = laplace.widen_priors()
         return cls(laplace, is_sampled, may_sample)._in_best_formulation()
 
     def _in_best_formulation(self) -> Self:
         laplace = self.laplace
-        if self.is_sampled or (self.may_sample and _is_dear(laplace.setting, laplace.reference)):
+        if self.is_sampled or (
+            self.may_sample and _prefer_sampled(laplace.quadrature, laplace.reference)
+        ):
             # The correction is to the marginal likelihood, which the sampler no longer sees.
-            setting = laplace.reference.for_sampled_effects()
-            laplace = replace(laplace, setting=setting, correction=None)
+            quadrature = laplace.reference.for_sampled_effects()
+            laplace = replace(laplace, quadrature=quadrature, correction=None)
             return replace(self, laplace=laplace, is_sampled=True)
         return self
 
-    def refined(self, setting: Setting, z: Floats) -> Self:
-        """Move to a finer setting, corrected at the draws `z`, or to the sampled formulation."""
+    def refined(self, shift: Shift, z: Floats) -> Self | None:
+        """Answer a failed check with finer rules, corrected at the draws `z`, if there are any."""
+        if (quadrature := self.quadrature.refine(*shift.steps)) == self.quadrature:
+            return None
         laplace, correction = self.laplace, None
-        if setting.chooses_nodes and not self.is_sampled:
+        if quadrature.chooses_nodes and not self.is_sampled:
             probe = Probe(
                 self.space, laplace.mode, self.x(thinned(z, _CORRECTED_AT)), laplace.cores
             )
-            setting, correction = probe.choose_nodes(
-                setting, _is_dear if self.may_sample else lambda *_: False
+            quadrature, correction = probe.choose_nodes(
+                quadrature, _prefer_sampled if self.may_sample else lambda *_: False
             )
-        laplace = replace(laplace, setting=setting, correction=correction)
+        laplace = replace(laplace, quadrature=quadrature, correction=correction)
         return replace(self, laplace=laplace)._in_best_formulation()
 
     @property
@@ -101,12 +107,12 @@ class Plan:
         return self.laplace.space
 
     @property
-    def setting(self) -> Setting:
-        return self.laplace.setting
+    def quadrature(self) -> Quadrature:
+        return self.laplace.quadrature
 
     @cached_property
     def whitening(self) -> Whitening:
-        return Whitening(self.laplace.mode, self.space)
+        return Whitening(self.laplace.mode, self.space.smoothed)
 
     def x(self, z: Floats) -> Floats:
         """Turn draws (draws, size) into the x of the parameters."""
@@ -117,7 +123,7 @@ class Plan:
         for count in (_CHECKED_AT, 5 * _CHECKED_AT):
             x = self.x(thinned(z, count))
             params = np.array([self.space.at(each).params for each in x])
-            shift = measure(self.setting, self.laplace.correction, params, x, cores)
+            shift = measure(self.quadrature, self.laplace.correction, params, x, cores)
             # One draw far out can fail a rule narrowly. More draws cost less than a new run.
             if not TOLERANCE < shift.both < 6 * TOLERANCE:
                 break
@@ -126,14 +132,14 @@ class Plan:
     @cached_property
     def size(self) -> int:
         """The number of dimensions that are sampled."""
-        records = self.setting.likelihoods.records
+        records = self.quadrature.likelihoods.records
         return self.space.size + self.is_sampled * len(records.cohort) * records.design.effects.q
 
     def density(self, cores: int) -> LogDensity:
         """Return the log density of z, with its gradient, computed on `cores` threads."""
-        space, likelihood, rule = self.space, self.setting.likelihood, self.setting.rule
+        space, likelihood, rule = self.space, self.quadrature.likelihood, self.quadrature.rule
         if not self.is_sampled:
-            marginal = log_density(self.setting, space, cores, self.laplace.correction)
+            marginal = log_density(self.quadrature, space, cores, self.laplace.correction)
             return self.whitening.wrap(marginal)
 
         def joint(x: Floats) -> tuple[float, Floats]:
@@ -146,12 +152,37 @@ class Plan:
         return self.whitening.wrap(joint)
 
     def has_long_tail(self, cores: int) -> bool:
-        """Say if the log density falls far less than a normal's, 4 sds out along some axis."""
-        density = self.density(cores)
-        probes = (z * np.eye(1, self.size, i)[0] for i in range(self.space.size) for z in (4, -4))
-        with np.errstate(all="ignore"):
-            peak = density(np.zeros(self.size))[0]
-            return any(peak - density(z)[0] < _LEAST_FALL for z in probes)
+        return has_long_tail(self.density(cores), self.size, self.space.size)
+
+    @property
+    def tune(self) -> int:
+        return 250 if self.is_sampled else 150
+
+    @property
+    def rows(self) -> list[str]:
+        return self.quadrature.likelihoods.records.design.layout.rows
+
+    @property
+    def baselines(self) -> Ints:
+        return self.quadrature.likelihoods.records.design.baseline_coefficients
+
+    def effects(self, params: Floats, z: Floats, seed: int) -> Floats | None:
+        """Return b, shape (chains, draws, subjects, q), if it was sampled."""
+        if not self.is_sampled:
+            return None
+        likelihood, first = self.quadrature.likelihood, self.space.size
+
+        def chain(work: tuple[Floats, Floats, np.random.Generator]) -> Floats:
+            params, z, rng = work
+            return np.array(
+                [
+                    likelihood.sampled_effects(p, d[first:], rng)
+                    for p, d in zip(params, z, strict=True)
+                ]
+            )
+
+        generators = np.random.default_rng(seed).spawn(len(params))
+        return np.stack(spread(chain, zip(params, z, generators, strict=True), self.laplace.cores))
 
     def params(self, z: Floats) -> Floats:
         """Turn draws (chains, draws, size) into parameters (chains, draws, parameters)."""

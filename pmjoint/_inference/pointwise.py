@@ -11,12 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from .._core.blocks import Nodes
-from .._core.shard import Shard
 from .._errors import ConvergenceWarning, few
-from .._integration import GaussHermite, Integration, finer_in_time, finer_over_effects, precise
-from .._likelihood import Likelihood, Records
-from .._terms.effects import NormalEffects, Rule
+from .._kernel.likelihood import Likelihood
+from .._kernel.shard import Shard
+from .._model.effects.base import Rule
+from .._model.records import Records
+from .._quadrature.nodes import Nodes
+from .._quadrature.rules import (
+    GaussHermite,
+    Integration,
+    finer_in_time,
+    finer_over_effects,
+    precise,
+)
 from .._threads import CORES
 from .._typing import Floats, Ints
 
@@ -104,7 +111,7 @@ class Pointwise:
             return np.stack([own.pointwise(params, rule) for params in draws], axis=1)
 
         def finer(rule: Integration) -> Integration | None:
-            is_integrated = isinstance(likelihood.effects, NormalEffects)
+            is_integrated = likelihood.effects.is_continuous
             return finer_over_effects(rule, q, rank) if is_integrated else None
 
         first = replace(first, time_nodes=likelihood.time_nodes)

@@ -3,22 +3,24 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Protocol, Self
 
 import numpy as np
 
 from .._errors import SpecificationError, check_count
 from .._progress import stage
-from .._threads import CORES, spread
-from .._typing import Floats, Seed
+from .._threads import CORES
+from .._typing import Floats, Ints, Seed
 from . import nuts
+from .accuracy import Shift
 from .diagnostics import Diagnostics
-from .plan import Plan
+from .mode import LogDensity
 
 MAX_VALUES = 250_000_000  # chains times draws times dimensions
 _DRAWS, _MOST_DRAWS = 1000, 8000
-_LEAST_WORTH = 0.2  # the ESS of one draw, below which a brisk run has stuck
-# Each pace's target_accept, and whether it is brisk. A run that fails goes on to the next.
-_PACES = ((0.75, True), (0.8, False), (0.93, False), (0.99, False))
+_LEAST_ESS_PER_DRAW = 0.2  # the ESS of one draw, below which a run with long steps has stuck
+# Each target_accept, and whether to take long steps. A run that fails goes on to the next.
+_SETTINGS = ((0.75, True), (0.8, False), (0.93, False), (0.99, False))
 
 
 @dataclass(frozen=True)
@@ -57,26 +59,54 @@ class Options:
             )
 
 
+class Target(Protocol):
+    """A posterior as the sampler takes it: a log density of nearly standard normal z."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def tune(self) -> int:
+        """The warm-up that plain leapfrog steps need."""
+
+    @property
+    def rows(self) -> list[str]:
+        """The names of the `params`."""
+
+    @property
+    def baselines(self) -> Ints:
+        """The positions among those that need a smaller effective sample."""
+
+    def density(self, cores: int) -> LogDensity: ...
+
+    def has_long_tail(self, cores: int) -> bool: ...
+
+    def params(self, z: Floats) -> Floats: ...
+
+    def check_integration(self, z: Floats, cores: int) -> Shift: ...
+
+    def refined(self, shift: Shift, z: Floats) -> Self | None: ...
+
+
 @dataclass(frozen=True, eq=False)
-class Run:
-    plan: Plan
+class Run[T: Target]:
+    plan: T
     chains: nuts.Chains
     params: Floats  # (chains, draws, parameters)
     diagnostics: Diagnostics
-    pace: nuts.Pace
+    settings: nuts.SamplerSettings
     shift: float = np.nan  # sds by which a finer integration would move a mean
-    effects: Floats | None = None  # (chains, draws, subjects, q), if they were sampled
     seconds: float = 0.0
     seed: int = 0  # for what is drawn afterwards
 
     @property
     def is_stuck(self) -> bool:
-        """Whether it was brisk, and mixed badly."""
+        """Whether it took long steps, and mixed badly."""
         ess_per_draw = np.min(self.diagnostics.ess) / self.params[..., 0].size
-        return self.pace.is_brisk and not ess_per_draw > _LEAST_WORTH
+        return self.settings.exact_normal and not ess_per_draw > _LEAST_ESS_PER_DRAW
 
 
-def sample(plan: Plan, options: Options) -> Run:
+def sample[T: Target](plan: T, options: Options) -> Run[T]:
     """Sample. An interrupt or an error ends it early, and is raised only if no draws are left."""
     rng, began, run = np.random.default_rng(options.random_seed), time.perf_counter(), None
     try:
@@ -96,22 +126,23 @@ def sample(plan: Plan, options: Options) -> Run:
         error = stop if isinstance(stop, Exception) else None
         run = replace(run, chains=replace(run.chains, interrupted=True, error=error))
     assert run is not None
-    run = replace(run, seconds=time.perf_counter() - began, seed=int(rng.integers(2**63)))
-    return replace(run, effects=_effects(run, rng, options.threads))
+    return replace(run, seconds=time.perf_counter() - began, seed=int(rng.integers(2**63)))
 
 
-def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterator[Run]:
+def _attempts[T: Target](plan: T, options: Options, rng: np.random.Generator) -> Iterator[Run[T]]:
     """Yield ever better runs, until one passes the checks or nothing more can be done."""
     if options.target_accept:
-        paces = [(options.target_accept, False)]
+        schedule = [(options.target_accept, False)]
     else:
-        paces = list(_PACES[1:] if plan.has_long_tail(options.threads) else _PACES)
-    run, baselines = None, plan.setting.likelihoods.records.design.baseline_coefficients
+        schedule = list(_SETTINGS[1:] if plan.has_long_tail(options.threads) else _SETTINGS)
+    run = None
 
-    def draw(count: int, join: Callable[[nuts.Chains], nuts.Chains] = lambda new: new) -> Run:
-        accept, is_brisk = paces[0]
-        tune = options.tune or (80 if is_brisk else 250 if plan.is_sampled else 150)
-        return _draw(plan, options, nuts.Pace(tune, accept, is_brisk), count, rng, join)
+    def draw(count: int, join: Callable[[nuts.Chains], nuts.Chains] = lambda new: new) -> Run[T]:
+        accept, exact_normal = schedule[0]
+        tune = options.tune or (80 if exact_normal else plan.tune)
+        return _draw(
+            plan, options, nuts.SamplerSettings(tune, accept, exact_normal), count, rng, join
+        )
 
     def say(doing: str) -> None:
         stage(doing, at_once=options.progressbar)
@@ -122,12 +153,12 @@ def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterato
             yield (run := draw(options.draws or _DRAWS))
         shift = plan.check_integration(run.chains.z, options.threads)
         yield replace(run, shift=shift.both)
-        finer, divergences = plan.setting.climb(*shift.rungs), run.chains.divergences
-        slower = (run.is_stuck or divergences > 0) and len(paces) > 1
-        paces = paces[1:] if slower else paces
-        if finer != plan.setting:
+        finer, divergences = plan.refined(shift, run.chains.z), run.chains.divergences
+        slower = (run.is_stuck or divergences > 0) and len(schedule) > 1
+        schedule = schedule[1:] if slower else schedule
+        if finer is not None:
             say(f"Sampling again: a finer integration would move the result by {shift.both:.2f} sd")
-            plan, run = plan.refined(finer, run.chains.z), None
+            plan, run = finer, None
         elif slower and run.is_stuck:
             say("Sampling again with shorter steps, as the chains mixed badly")
             run = None
@@ -137,7 +168,7 @@ def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterato
             say(f"Redrawing {lost:,} draws with shorter steps, after {divergences} divergence(s)")
             yield (run := draw(-(-lost // options.chain_count), run.chains.mended))
         else:
-            done, shortfall = run.params.shape[1], run.diagnostics.shortfall(baselines)
+            done, shortfall = run.params.shape[1], run.diagnostics.shortfall(plan.baselines)
             most = min(_MOST_DRAWS, MAX_VALUES // (options.chain_count * plan.size))
             more = min(int(done * np.clip(1.2 * shortfall - 1, 0.3, 2)), most - done)
             if options.draws or shortfall <= 1 or more < 100 or divergences:
@@ -146,39 +177,23 @@ def _attempts(plan: Plan, options: Options, rng: np.random.Generator) -> Iterato
             yield (run := draw(more, run.chains.then))
 
 
-def _draw(
-    plan: Plan,
+def _draw[T: Target](
+    plan: T,
     options: Options,
-    pace: nuts.Pace,
+    settings: nuts.SamplerSettings,
     draws: int,
     rng: np.random.Generator,
     join: Callable[[nuts.Chains], nuts.Chains],
-) -> Run:
+) -> Run[T]:
     """Run the chains, and `join` them to any that came before."""
     count, cores, seed = options.chain_count, options.threads, int(rng.integers(2**63))
     # With fewer chains than cores, each gradient is spread over them instead.
     density = plan.density(cores if count < cores else 1)
     chains = join(
-        nuts.run(density, plan.size, count, draws, pace, cores, seed, options.progressbar)
+        nuts.run(density, plan.size, count, draws, settings, cores, seed, options.progressbar)
     )
     if not chains.z.size:
         raise chains.error or KeyboardInterrupt
-    params, rows = plan.params(chains.z), plan.setting.likelihoods.records.design.layout.rows
-    diagnostics = Diagnostics.of(params, rows, chains.divergences)
-    return Run(plan, chains, params, diagnostics, pace)
-
-
-def _effects(run: Run, rng: np.random.Generator, cores: int) -> Floats | None:
-    if not run.plan.is_sampled:
-        return None
-    likelihood, head = run.plan.setting.likelihood, run.plan.space.size
-
-    def chain(work: tuple[Floats, Floats, np.random.Generator]) -> Floats:
-        params, z, rng = work
-        return np.array(
-            [likelihood.sampled_effects(p, d[head:], rng) for p, d in zip(params, z, strict=True)]
-        )
-
-    return np.stack(
-        spread(chain, zip(run.params, run.chains.z, rng.spawn(len(run.params)), strict=True), cores)
-    )
+    params = plan.params(chains.z)
+    diagnostics = Diagnostics.of(params, plan.rows, chains.divergences)
+    return Run(plan, chains, params, diagnostics, settings)

@@ -10,13 +10,19 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from .._core import transforms as tr
-from .._design import Design
+from .._model.design import Design
+from .._model.priors import Priors, unmixing
 from .._terms.parameters import Coordinate
 from .._typing import Floats, Ints
-from .priors import Priors, unmixing
+from . import transforms as tr
 
-_KINDS = {"Normal": tr.NORMAL, "HalfNormal": tr.NORMAL, "LogNormal": tr.LOG_NORMAL, "Beta": tr.BETA}
+_KINDS = {
+    "Normal": tr.NORMAL,
+    "HalfNormal": tr.NORMAL,
+    "LogNormal": tr.LOG_NORMAL,
+    "Beta": tr.BETA,
+    "Fixed": tr.FIXED,
+}
 
 
 class Point(NamedTuple):
@@ -27,11 +33,11 @@ class Point(NamedTuple):
 
 class Space:
     def __init__(self, design: Design, priors: Priors) -> None:
-        coordinates, defaults, head = priors.coordinates, priors.defaults, design.head
+        coordinates, defaults, head = priors.coordinates, priors.defaults, design.n_regression
         self.priors, self._effects, self.size = priors, priors.effects, len(coordinates)
         self._unmix, self._others = unmixing(coordinates[:head]), priors.compile_others()
         self._is_centred = len(priors.centring[0]) > 0
-        start, spread = _starts(defaults), np.array([c.b for c in defaults])
+        start, spread = np.array([c.typical for c in defaults]), np.array([c.b for c in defaults])
         # What the defaults imply for each parameter guides where to start under a user's prior.
         unmix = unmixing(defaults[:head])
         own_start = np.r_[unmix @ start[:head], start[head:]]
@@ -42,7 +48,7 @@ class Space:
                 _row(
                     c,
                     *_replaced_start(
-                        c, start[i] if defaults[i].fixed else own_start[i], own_spread[i]
+                        c, start[i] if defaults[i].is_gap else own_start[i], own_spread[i]
                     ),
                 )
                 if i in replaced
@@ -81,15 +87,17 @@ class Space:
         space = self._copy()
         space._table[:, tr.COUNTS], space.unused = 0, self.unused.copy()
         # A trace of the effects' prior stops the search short of a singular D, where it would only
-        # climb rounding errors. It moves any other maximum by under 0.001 standard errors.
-        space._table[design.head :, tr.COUNTS] = 1e-3
+        # refine rounding errors. It moves any other maximum by under 0.001 standard errors.
+        space._table[design.n_regression :, tr.COUNTS] = 1e-3
         for cause in design.causes.values():
-            for at in cause.at if cause.baseline.default_knots else ():
+            for at in cause.baseline_index if cause.baseline.default_knots else ():
                 if cause.baseline.is_penalised:
-                    space._table[[at[-1], *self.smoothed.get(at[-1], ())], tr.COUNTS] = 1
+                    shrunk = [i for i in at if self.priors.defaults[i].smoothed_by >= 0]
+                    space._table[[at[-1], *shrunk], tr.COUNTS] = 1
                 else:
                     space.unused[at[-1]] = True
                     space.smoothed.pop(at[-1], None)
+        space._table[space._table[:, tr.PRIOR] == tr.FIXED, tr.COUNTS] = 1
         return space
 
     def at(self, x: Floats) -> Point:
@@ -103,6 +111,10 @@ class Space:
             head = params[: len(self._unmix)]
             head -= self.priors.centring_shift(head)
         return Point(log_prior, params, rows)
+
+    def linear(self, index: Ints) -> tuple[Floats, Floats]:
+        """Return the centres and scales of unbounded coordinates, which are centre + scale x."""
+        return self._table[index, tr.CENTRE], self._table[index, tr.SCALE]
 
     def locate(self, coordinates: Floats) -> Floats:
         """Return the x that maps to these coordinates."""
@@ -123,7 +135,7 @@ class Space:
                     above - np.log(scale),
                     below - np.log(scale),
                 ],
-                (coordinates - centre) / scale,
+                np.where(scale > 0, (coordinates - centre) / scale, 0),
             )
 
     def gradient(self, point: Point, by_params: Floats) -> Floats:
@@ -155,22 +167,9 @@ class Space:
         return np.array([self.gradient(point, unit) for unit in np.eye(len(point.params))])
 
 
-def _starts(coordinates: list[Coordinate]) -> Floats:
-    def start(c: Coordinate) -> float:
-        if c.start is not None:
-            return c.start
-        if c.distribution == "Beta":
-            return c.lower + (c.upper - c.lower) * c.a / (c.a + c.b)
-        return {"HalfNormal": c.b / 5, "LogNormal": float(np.exp(min(c.a, 700)))}.get(
-            c.distribution, c.a
-        )
-
-    return np.array([start(c) for c in coordinates])
-
-
 def _replaced_start(c: Coordinate, default: float, spread: float) -> tuple[float, float]:
     """Start at the user's prior if it is the tighter, and in any case within its bounds."""
-    own = _starts([c])[0]
+    own = c.typical
     tighter = c.distribution == "Normal" and c.b < spread
     margin = min(spread, c.upper - c.lower) / 50
     options = [own, default] if tighter else [default, own]
@@ -180,7 +179,7 @@ def _replaced_start(c: Coordinate, default: float, spread: float) -> tuple[float
 
 
 def _row(c: Coordinate, start: float, spread: float) -> list[float]:
-    centre, scale = start, spread
+    centre, scale = (c.a, 0.0) if c.distribution == "Fixed" else (start, spread)
     if np.isfinite(c.lower) and np.isfinite(c.upper):
         centre = float(np.log((start - c.lower) / (c.upper - start)))
     elif np.isfinite(c.lower) or np.isfinite(c.upper):

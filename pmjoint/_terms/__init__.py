@@ -1,1 +1,1 @@
-"""What a model is made of: formulas, families, baselines, associations and effects."""
+"""The families, baselines and associations that a model is made of."""

@@ -16,7 +16,7 @@ type Columns = list[tuple[Floats, int]]  # each with the index of the factor tha
 class Baseline:
     """log lambda_0(t) as a sum of columns, each times a parameter.
 
-    `at` holds the positions of its parameters, in the order of `variables`.
+    `index` holds the positions of its parameters, in the order of `variables`.
     """
 
     knots: tuple[float, ...]  # interior
@@ -34,25 +34,25 @@ class Baseline:
         """Name its variables, each with its length or None."""
         return {"log_rate": None}
 
-    def columns(self, time: Floats, at: Ints, layout: Layout) -> Columns:
-        return [(np.ones(len(time)), at[0])]
+    def columns(self, time: Floats, index: Ints, layout: Layout) -> Columns:
+        return [(np.ones(len(time)), index[0])]
 
     def basis(self, time: Floats) -> Floats:
         """Give the curves that its first parameters multiply, if it is that flexible."""
         return np.empty((len(time), 0))
 
-    def level(self, at: Ints) -> dict[int, float]:
+    def level(self, index: Ints) -> dict[int, float]:
         """Give the combination of its parameters that is a typical log hazard, less `shift`."""
-        return {at[0]: 1.0}
+        return {index[0]: 1.0}
 
-    def constant(self, at: Ints) -> Ints:
+    def constant(self, index: Ints) -> Ints:
         """List the parameters that, raised alike, add a constant to the log hazard."""
-        return at[:1]
+        return index[:1]
 
     def shift(self) -> float:
         return 0.0
 
-    def shape_priors(self, at: Ints) -> list[Coordinate]:
+    def shape_priors(self, index: Ints) -> list[Coordinate]:
         """Give the priors of the parameters after the first."""
         return []
 
@@ -63,22 +63,22 @@ class Weibull(Baseline):
     def variables(self) -> dict[str, int | None]:
         return {"log_rate": None, "shape": None}
 
-    def columns(self, time: Floats, at: Ints, layout: Layout) -> Columns:
+    def columns(self, time: Floats, index: Ints, layout: Layout) -> Columns:
         ones, log_time = np.ones(len(time)), np.log(np.maximum(time, 1e-300))
         return [
-            (ones, at[0]),
-            (ones, layout.log(at[1])),
-            (log_time, at[1]),
+            (ones, index[0]),
+            (ones, layout.log(index[1])),
+            (log_time, index[1]),
             (-log_time, layout.one),
         ]
 
-    def level(self, at: Ints) -> dict[int, float]:
-        return {at[0]: 1.0, at[1]: float(np.log(self.typical))}
+    def level(self, index: Ints) -> dict[int, float]:
+        return {index[0]: 1.0, index[1]: float(np.log(self.typical))}
 
     def shift(self) -> float:
         return float(np.log(self.typical))
 
-    def shape_priors(self, at: Ints) -> list[Coordinate]:
+    def shape_priors(self, index: Ints) -> list[Coordinate]:
         return [log_normal(1.0, 1.0)]
 
 
@@ -91,20 +91,20 @@ class Piecewise(Baseline):
     def variables(self) -> dict[str, int | None]:
         return {"baseline": len(self.knots) + 1, "baseline_sd": None}
 
-    def columns(self, time: Floats, at: Ints, layout: Layout) -> Columns:
-        return list(zip(np.ascontiguousarray(self.basis(time).T), at[:-1], strict=True))
+    def columns(self, time: Floats, index: Ints, layout: Layout) -> Columns:
+        return list(zip(np.ascontiguousarray(self.basis(time).T), index[:-1], strict=True))
 
     def basis(self, time: Floats) -> Floats:
         return np.eye(len(self.knots) + 1)[np.searchsorted(self.knots, time)]
 
-    def level(self, at: Ints) -> dict[int, float]:
-        return dict.fromkeys(at[:-1], 1 / (len(at) - 1))
+    def level(self, index: Ints) -> dict[int, float]:
+        return dict.fromkeys(index[:-1], 1 / (len(index) - 1))
 
-    def constant(self, at: Ints) -> Ints:
-        return at[:-1]
+    def constant(self, index: Ints) -> Ints:
+        return index[:-1]
 
-    def shape_priors(self, at: Ints) -> list[Coordinate]:
-        return [*_differences(at, [-1.0, 1.0], "steps"), log_normal(0.5, 1.0)]
+    def shape_priors(self, index: Ints) -> list[Coordinate]:
+        return [*_differences(index, [-1.0, 1.0], "steps"), log_normal(0.5, 1.0)]
 
 
 class Spline(Piecewise):
@@ -123,22 +123,27 @@ class Spline(Piecewise):
         knots = np.r_[inner[0] - gaps[0] * beyond[::-1], inner, inner[-1] + gaps[-1] * beyond]
         return BSpline(knots, np.eye(len(knots) - 4), 3)(np.clip(time, self.start, self.horizon))
 
-    def shape_priors(self, at: Ints) -> list[Coordinate]:
+    def shape_priors(self, index: Ints) -> list[Coordinate]:
         note = f"last minus first ~ Normal(0, {2 * WIDE:g})"
-        trend = Coordinate("Normal", 0.0, 2 * WIDE, note, {at[0]: -1.0, at[-2]: 1.0})
-        bends = _differences(at, [1.0, -2.0, 1.0], "second differences")
+        trend = Coordinate("Normal", 0.0, 2 * WIDE, note, {index[0]: -1.0, index[-2]: 1.0})
+        bends = _differences(index, [1.0, -2.0, 1.0], "second differences")
         # A spike at a tied time raises the likelihood without limit, by about ties * log(scale).
         # That is rounding, not roughness, so the scale's prior is firm enough to withstand it.
         return [trend, *bends, log_normal(0.2, (1 + self.ties) ** -0.5)]
 
 
-def _differences(at: Ints, weights: list[float], what: str) -> list[Coordinate]:
+def _differences(index: Ints, weights: list[float], what: str) -> list[Coordinate]:
     note = f"{what} ~ Normal(0, baseline_sd)"
     return [
         Coordinate(
-            "Normal", 0.0, 1.0, note, dict(zip(at[j:], weights, strict=False)), smoothed_by=at[-1]
+            "Normal",
+            0.0,
+            1.0,
+            note,
+            dict(zip(index[j:], weights, strict=False)),
+            smoothed_by=index[-1],
         )
-        for j in range(len(at) - len(weights))
+        for j in range(len(index) - len(weights))
     ]
 
 

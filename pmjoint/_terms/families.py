@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy.special import expit, logit
 
-from .._core.compilation import callback
-from .._core.lanes import DENSITY, Lanes, exp, log, sqrt, where
-from .._core.special import log_cdf, log_gamma, logistic
+from .._simd.compilation import callback
+from .._simd.lanes import DENSITY_SIGNATURE, Lanes, exp, log, sqrt, where
+from .._simd.special import log_cdf, log_gamma, logistic
 from .._typing import Bools, Floats, Ints, Tensor
 from .parameters import Coordinate, half_normal, log_normal
 
@@ -63,17 +63,23 @@ class Family:
         """Name its variables, each with any dimension and the labels along it."""
         return dict.fromkeys(self.parameters(1.0), (None, []))
 
-    def priors(self, noise: float, own: Ints, centre: dict[int, float]) -> list[Coordinate]:
-        """Give the priors at the positions `own`. `centre` makes the mean of u, if `has_levels`."""
+    def priors(
+        self, noise: float, dispersion_index: Ints, centre: dict[int, float]
+    ) -> list[Coordinate]:
+        """Give the priors of its parameters. `centre` makes the mean of u, if `has_levels`."""
         return list(self.parameters(noise).values())
 
-    def columns(self, y: Floats, own: Ints) -> list[tuple[int, Floats, int]]:
+    def columns(self, y: Floats, dispersion_index: Ints) -> list[tuple[int, Floats, int]]:
         """Describe a (0) and b (1) in `density` as sums of columns, each times a parameter."""
-        return [(which, np.ones(len(y)), position) for which, position in enumerate(own)]
+        return [
+            (which, np.ones(len(y)), position) for which, position in enumerate(dispersion_index)
+        ]
 
-    def arguments(self, params: Any, own: Ints) -> tuple[Any, Any]:
+    def arguments(self, params: Any, dispersion_index: Ints) -> tuple[Any, Any]:
         """Pick a and b from parameters (..., P), shaped to go with (..., rows)."""
-        a, b = [params[..., position, None] for position in own] + [None] * (2 - len(own))
+        a, b = [params[..., position, None] for position in dispersion_index] + [None] * (
+            2 - len(dispersion_index)
+        )
         return a, b
 
     def moments(self, u: Floats, n: Floats, a: Floats, b: Floats) -> tuple[Floats, Floats]:
@@ -94,17 +100,17 @@ class Family:
     ) -> Any:
         raise NotImplementedError
 
-    def observe(
-        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
-    ) -> Any:
-        """Add the observed variable to a PyMC model."""
+    def distribution(self, pm: Any, u: Tensor, n: Floats, *own: Tensor) -> Tensor:
+        """Return the `.dist` of a PyMC distribution, given the family's variables in order."""
         raise NotImplementedError
 
 
 def addresses(family: Family) -> tuple[int, ...]:
     guide = getattr(family, "guide", family.density)
     functions = family.density, guide, getattr(family, "normaliser", None)
-    return tuple(callback(function, DENSITY).address if function else 0 for function in functions)
+    return tuple(
+        callback(function, DENSITY_SIGNATURE).address if function else 0 for function in functions
+    )
 
 
 class Normal(Family):
@@ -131,13 +137,9 @@ class Normal(Family):
     ) -> Any:
         return rng.normal(mean, a)
 
-    def observe(
-        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
-    ) -> Any:
-        if not n.any():
-            return pm.Normal(name, u, a, observed=y)
-        lower, upper = np.where(n < 0, y, -np.inf), np.where(n > 0, y, np.inf)
-        return pm.Censored(name, pm.Normal.dist(u, a), lower, upper, observed=y)
+    def distribution(self, pm: Any, u: Tensor, n: Floats, *own: Tensor) -> Tensor:
+        (sigma,) = own
+        return pm.Normal.dist(u, sigma)
 
 
 class StudentT(Family):
@@ -173,10 +175,9 @@ class StudentT(Family):
     ) -> Any:
         return mean + a * rng.standard_t(b, mean.shape)
 
-    def observe(
-        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
-    ) -> Any:
-        return pm.StudentT(name, nu=b, mu=u, sigma=a, observed=y)
+    def distribution(self, pm: Any, u: Tensor, n: Floats, *own: Tensor) -> Tensor:
+        sigma, nu = own
+        return pm.StudentT.dist(nu=nu, mu=u, sigma=sigma)
 
 
 class Bernoulli(Family):
@@ -209,10 +210,8 @@ class Bernoulli(Family):
     ) -> Any:
         return rng.binomial(n.astype(int), mean / n)
 
-    def observe(
-        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
-    ) -> Any:
-        return pm.Binomial(name, n=n.astype(int), logit_p=u, observed=y.astype(int))
+    def distribution(self, pm: Any, u: Tensor, n: Floats, *own: Tensor) -> Tensor:
+        return pm.Binomial.dist(n=n.astype(int), logit_p=u)
 
 
 class Binomial(Bernoulli):
@@ -260,10 +259,8 @@ class Poisson(Family):
     ) -> Any:
         return rng.poisson(np.minimum(mean, 1e15))  # NumPy's limit, which prior draws can pass
 
-    def observe(
-        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
-    ) -> Any:
-        return pm.Poisson(name, pm.math.exp(u), observed=y.astype(int))
+    def distribution(self, pm: Any, u: Tensor, n: Floats, *own: Tensor) -> Tensor:
+        return pm.Poisson.dist(pm.math.exp(u))
 
 
 class NegativeBinomial(Poisson):
@@ -290,10 +287,9 @@ class NegativeBinomial(Poisson):
     ) -> Any:
         return super().sample(rng, rng.gamma(a, mean / a), n, a, b)
 
-    def observe(
-        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
-    ) -> Any:
-        return pm.NegativeBinomial(name, mu=pm.math.exp(u), alpha=a, observed=y.astype(int))
+    def distribution(self, pm: Any, u: Tensor, n: Floats, *own: Tensor) -> Tensor:
+        (shape,) = own
+        return pm.NegativeBinomial.dist(mu=pm.math.exp(u), alpha=shape)
 
 
 class Gamma(Family):
@@ -329,10 +325,9 @@ class Gamma(Family):
     ) -> Any:
         return np.maximum(rng.gamma(a, mean / a), 1e-300)
 
-    def observe(
-        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
-    ) -> Any:
-        return pm.Gamma(name, alpha=a, beta=a * pm.math.exp(-u), observed=y)
+    def distribution(self, pm: Any, u: Tensor, n: Floats, *own: Tensor) -> Tensor:
+        (shape,) = own
+        return pm.Gamma.dist(alpha=shape, beta=shape * pm.math.exp(-u))
 
 
 class Beta(Family):
@@ -375,10 +370,9 @@ class Beta(Family):
     ) -> Any:
         return np.clip(rng.beta(mean * a, (1 - mean) * a), 1e-300, np.nextafter(1, 0))
 
-    def observe(
-        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
-    ) -> Any:
-        return pm.Beta(name, mu=pm.math.sigmoid(u), nu=a, observed=y)
+    def distribution(self, pm: Any, u: Tensor, n: Floats, *own: Tensor) -> Tensor:
+        (precision,) = own
+        return pm.Beta.dist(mu=pm.math.sigmoid(u), nu=precision)
 
 
 class Ordinal(Family):
@@ -408,21 +402,28 @@ class Ordinal(Family):
     def variables(self, levels: list[Any]) -> dict[str, tuple[str | None, list[str]]]:
         return {"cutpoints": ("cutpoint", [f"{a}|{b}" for a, b in pairwise(levels)])}
 
-    def priors(self, noise: float, own: Ints, centre: dict[int, float]) -> list[Coordinate]:
-        centred = {position: -mean for position, mean in centre.items()} | {own[0]: 1.0}
+    def priors(
+        self, noise: float, dispersion_index: Ints, centre: dict[int, float]
+    ) -> list[Coordinate]:
+        centred = {position: -mean for position, mean in centre.items()} | {
+            dispersion_index[0]: 1.0
+        }
         first = Coordinate("Normal", 0.0, 5.0, "first ~ Normal(0, 5), centred", centred)
-        gap = log_normal(1.5, 1.0)._replace(note="gaps ~ LogNormal(0.4, 1)", fixed=True)
-        return [first, *(gap._replace(combination={p: 1.0, p - 1: -1.0}) for p in own[1:])]
+        gap = log_normal(1.5, 1.0)._replace(note="gaps ~ LogNormal(0.4, 1)", is_gap=True)
+        return [
+            first,
+            *(gap._replace(combination={p: 1.0, p - 1: -1.0}) for p in dispersion_index[1:]),
+        ]
 
-    def columns(self, y: Floats, own: Ints) -> list[tuple[int, Floats, int]]:
+    def columns(self, y: Floats, dispersion_index: Ints) -> list[tuple[int, Floats, int]]:
         return [
             (which, 1.0 * (y == level), position)
-            for j, position in enumerate(own)
+            for j, position in enumerate(dispersion_index)
             for which, level in enumerate((j + 1, j))
         ]
 
-    def arguments(self, params: Any, own: Ints) -> tuple[Any, Any]:
-        return params[..., None, own], None
+    def arguments(self, params: Any, dispersion_index: Ints) -> tuple[Any, Any]:
+        return params[..., None, dispersion_index], None
 
     def moments(self, u: Floats, n: Floats, a: Floats, b: Floats) -> tuple[Floats, Floats]:
         above = expit(u[..., None] - a)
@@ -432,10 +433,9 @@ class Ordinal(Family):
     def draw(self, rng: np.random.Generator, u: Floats, n: Floats, a: Floats, b: Floats) -> Any:
         return (rng.logistic(u)[..., None] > a).sum(axis=-1)
 
-    def observe(
-        self, pm: Any, name: str, u: Tensor, y: Floats, n: Floats, a: Tensor, b: Tensor
-    ) -> Any:
-        return pm.OrderedLogistic(name, u, a[0], compute_p=False, observed=y.astype(int))
+    def distribution(self, pm: Any, u: Tensor, n: Floats, *own: Tensor) -> Tensor:
+        (cutpoints,) = own
+        return pm.OrderedLogistic.dist(u, cutpoints)
 
 
 FAMILIES: dict[str, Family] = {

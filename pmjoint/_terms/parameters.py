@@ -69,7 +69,8 @@ class Layout:
 class Coordinate(NamedTuple):
     """A linear combination of the parameters, and its independent default prior."""
 
-    distribution: str  # "Normal", "HalfNormal", "LogNormal" or "Beta" (stretched to the bounds)
+    # "Normal", "HalfNormal", "LogNormal", "Beta" (to the bounds), "Fixed" or "PyMC"
+    distribution: str
     a: float  # mu, or Beta's alpha
     b: float  # sigma, or Beta's beta
     note: str = ""  # describes the prior, where the combination is not the parameter itself
@@ -77,9 +78,52 @@ class Coordinate(NamedTuple):
     lower: float = -np.inf
     upper: float = np.inf
     smoothed_by: int = -1  # the position of a parameter that takes the place of sigma
-    fixed: bool = False  # a user's prior applies to the combination, not to the parameter
+    is_gap: bool = False  # a user's prior applies to the combination, not to the parameter
     start: float | None = None  # where the mode search begins, if not at the prior's centre
     unit: float | None = None  # a typical distance from `start`, if not the prior's sd
+
+    @property
+    def typical(self) -> float:
+        """A value at which to start a search."""
+        if self.start is not None:
+            return self.start
+        if self.distribution == "Beta":
+            return self.lower + (self.upper - self.lower) * self.a / (self.a + self.b)
+        if self.distribution == "LogNormal":
+            return float(np.exp(min(self.a, 700)))
+        return self.b / 5 if self.distribution == "HalfNormal" else self.a
+
+    def standard_score(self, values: Floats) -> Floats:
+        """Measure values in the prior's own sds, from its peak."""
+        if self.distribution == "Beta":
+            total, share = self.a + self.b, (values - self.lower) / (self.upper - self.lower)
+            return (share - self.a / total) * total * np.sqrt((total + 1) / (self.a * self.b))
+        return ((np.log(values) if self.distribution == "LogNormal" else values) - self.a) / self.b
+
+    def log_kernel(self, values: Floats) -> Floats:
+        """Return the part of the log density that `widened` multiplies."""
+        if self.distribution == "Beta":
+            ends = np.maximum([values - self.lower, self.upper - values], 1e-300)
+            return (self.a - 1) * np.log(ends[0]) + (self.b - 1) * np.log(ends[1])
+        return -0.5 * self.standard_score(values) ** 2
+
+    def widened(self, weight: float) -> "Coordinate":
+        if self.distribution == "Beta":
+            return self._replace(a=1 + weight * (self.a - 1), b=1 + weight * (self.b - 1))
+        return self._replace(b=self.b / np.sqrt(weight))
+
+    def draw(self, rng: np.random.Generator, size: int) -> Floats:
+        """Draw values. Those that are smoothed are still to be multiplied by their scale."""
+        from scipy.stats import truncnorm  # slow to import
+
+        if self.distribution == "Fixed":
+            return np.full(size, self.a)
+        if self.distribution == "Beta":
+            return self.lower + (self.upper - self.lower) * rng.beta(self.a, self.b, size)
+        bounds, is_log = np.array([self.lower, self.upper]), self.distribution == "LogNormal"
+        bounds = np.log(bounds + 1e-300) if is_log else bounds
+        drawn = truncnorm.rvs(*(bounds - self.a) / self.b, self.a, self.b, size, random_state=rng)
+        return np.exp(drawn) if is_log else drawn
 
 
 class Centring(NamedTuple):

@@ -1,0 +1,208 @@
+"""Makes the draws of any sampler into the tree of a fit."""
+
+import json
+import time
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from .._errors import SpecificationError, few, suggest
+from .._inference.accuracy import Quadrature, measure
+from .._inference.bound import BoundModel
+from .._inference.diagnostics import Diagnostics
+from .._inference.posterior import Posterior, record_run, stuck_subjects
+from .._inference.sampling import Options, Run, sample
+from .._quadrature.rules import GaussHermite, decode, encode
+from .._report import tree
+from .._report.tree import statistics
+from .._threads import CORES
+from .._typing import Floats
+
+if TYPE_CHECKING:
+    import pymc as pm
+
+    from .._pymc.build import Built
+
+
+def find_build(
+    model: BoundModel, builds: Sequence["Built"], names: Iterable[Any], name: str | None
+) -> "Built | None":
+    """Return the latest build whose variables are all among `names`, under any prefix or `name`."""
+    names = set(names)
+    for built in reversed(builds):
+        wanted = {built.prefix + each for each in model.design.layout.variables}
+        # These two tell the formulations, and a term of the user's, apart.
+        signs = {f"{built.prefix}re", f"{built.prefix}log_likelihood_by_subject"}
+        fits = wanted <= names and signs & names == signs & built.names
+        if fits and (name is None or built.prefix.removesuffix("::") == name):
+            return built
+    return None
+
+
+def sample_pymc_model(
+    model: BoundModel, built: "Built", root: "pm.Model", options: Options
+) -> tuple[xr.DataTree, Run[Any]]:
+    """Sample a built model that a user has added to. The tree has PyMC's names."""
+    from .._pymc.target import PymcTarget
+
+    began, design = time.perf_counter(), model.design
+    variables = design.layout.variables
+    smooth = [n for n, v in variables.items() if v.positions[0] in design.baseline_coefficients]
+    reported, baselines = ([built.prefix + name for name in each] for each in (variables, smooth))
+    target = PymcTarget(root, reported, baselines, f"{built.prefix}re")
+    options.refuse_too_many(target.size)
+    run = sample(target, options)
+    groups = {"posterior": target.posterior(run.chains.z), "sample_stats": statistics(run.chains)}
+    result = xr.DataTree.from_dict(groups)
+    result.attrs = record_run(run, began)
+    return result, run
+
+
+def adopt(
+    model: BoundModel,
+    idata: xr.DataTree,
+    built: "Built | None",
+    root: "pm.Model | None",
+    name: str | None,
+) -> xr.DataTree:
+    """Return a copy of a sampler's tree with this model's names, and a record of its checks."""
+    prefix = built.prefix if built else f"{name}::" if name else ""
+    result = idata.copy()
+    original = result["posterior"].to_dataset()
+    constants = (
+        result["constant_data"].to_dataset() if "constant_data" in result.children else xr.Dataset()
+    )
+    posterior = _own_names(model, original, constants, prefix)
+    if "log_likelihood" in result.children:
+        # PyMC's holds the markers alone, so ArviZ must not take it for the subjects' likelihood.
+        result["pymc_log_likelihood"] = result["log_likelihood"].to_dataset()
+        del result["log_likelihood"]
+    if (own := posterior.get("log_likelihood_by_subject")) is not None:
+        result["log_likelihood"] = own.to_dataset(name="joint")
+        posterior = posterior.drop_vars("log_likelihood_by_subject")
+    result["posterior"] = posterior
+
+    record = dict(built.record) if built else _assumed_record(posterior)
+    record |= {"pymc_model": 1, "own_term": int(own is not None)}
+    params = tree.from_tree(model.design, result)
+    if not np.isfinite(params).all():
+        raise SpecificationError("The draws hold values that are not finite.")
+    model.design.vector(dict(zip(model.design.layout.rows, params[0, -1], strict=True)))
+    if built is not None and root is not None:
+        from .._pymc.own_terms import has_own_term
+
+        record["own_term"] = int(has_own_term(built, root))
+        record["integration_shift"] = _integration_shift(model, built, original, params)
+        if "re" in posterior and not record["own_term"]:
+            draws = Posterior(model, params, record)
+            record["stuck_subjects"] = stuck_subjects(draws, posterior["re"].to_numpy())
+        record["other_problems"] = json.dumps(_check_others(original, built, root))
+    result.attrs = dict(idata.attrs) | record
+    return result
+
+
+def _own_names(
+    model: BoundModel, draws: xr.Dataset, constants: xr.Dataset, prefix: str
+) -> xr.Dataset:
+    """Drop the prefix from this model's variables and dimensions, and check their labels."""
+    design = model.design
+    labels = {
+        v.name: {v.dim: list(v.labels)} if v.dim else {} for v in design.layout.variables.values()
+    }
+    for name, more in (
+        ("re", {"effect": design.effects.labels}),
+        ("log_likelihood_by_subject", {}),
+    ):
+        if prefix + name in draws:
+            labels[name] = {"subject": model.study.ids.to_numpy(), **more}
+    own = {}
+    for name, coords in labels.items():
+        if prefix + name in draws:
+            values = draws[prefix + name].transpose("chain", "draw", ...)
+        elif prefix + name in constants:  # as after `pm.do`
+            values = constants[prefix + name].expand_dims(chain=draws["chain"], draw=draws["draw"])
+        else:
+            raise SpecificationError(
+                f"The posterior has no variable {prefix + name!r}. If the model was built with "
+                f"`name=`, give that. {suggest(prefix + name, draws.data_vars)}"
+            )
+        shape = (*values.shape[:2], *map(len, coords.values()))
+        if values.size != np.prod(shape):
+            raise SpecificationError(
+                f"{prefix + name!r} has shape {values.shape}, and not {shape}."
+            )
+        for dim, (key, wanted) in zip(values.dims[2:], coords.items(), strict=False):
+            found = values[dim].to_numpy().tolist()
+            if (
+                dim == prefix + key
+                and dim in values.coords
+                and list(map(str, found)) != list(map(str, wanted))
+            ):
+                raise SpecificationError(
+                    f"{prefix + name!r} is of {few(found)}, but this model has {few(wanted)}."
+                )
+        own[name] = xr.DataArray(
+            values.to_numpy().reshape(shape),
+            {"chain": draws["chain"], "draw": draws["draw"], **coords},
+            ("chain", "draw", *coords),
+        )
+    rest = draws.drop_vars([prefix + name for name in own], errors="ignore")
+    clashes = [
+        name
+        for name in (*own, *(dim for each in own.values() for dim in each.dims[2:]))
+        if prefix and (name in rest.variables or name in rest.dims)
+    ]
+    rest = rest.rename({name: f"{name}_" for name in clashes})
+    return rest.drop_vars(
+        [dim for each in own.values() for dim in each.dims[2:]], errors="ignore"
+    ).assign(own)
+
+
+def _assumed_record(posterior: xr.Dataset) -> dict[str, Any]:
+    """Describe draws from elsewhere. The rule serves only for what is computed from them."""
+    rule = GaussHermite(9, time_nodes=15)
+    return {
+        "formulation": "sampled" if "re" in posterior else "marginal",
+        "integration": json.dumps(encode(rule)),
+    }
+
+
+def _integration_shift(
+    model: BoundModel, built: "Built", draws: xr.Dataset, params: Floats
+) -> float:
+    used, flat = (
+        decode(json.loads(built.record["integration"])),
+        params.reshape(-1, params.shape[-1]),
+    )
+    chosen = np.linspace(0, len(flat) - 1, min(len(flat), 200)).round().astype(int)
+    if len(chosen) < 20:
+        return 0.0
+    quadrature = Quadrature.first(model.records, used).on(model.records)
+    if built.record["formulation"] == "sampled":
+        quadrature = quadrature.for_sampled_effects()
+    shift = measure(quadrature, None, flat[chosen], flat[chosen], CORES)
+    if (
+        built.extra is None
+        or built.record["formulation"] == "sampled"
+        or not model.design.effects.is_continuous
+    ):
+        return shift.both
+    from .._pymc.own_terms import extra_shift
+
+    stacked = draws.stack(sample=("chain", "draw")).isel(sample=chosen[::2])
+    return max(shift.time, extra_shift(model, built, stacked, flat[chosen[::2]]))
+
+
+def _check_others(draws: xr.Dataset, built: "Built", root: "pm.Model") -> list[str]:
+    """Check the mixing of the user's own variables, unless they are as many as subjects' are."""
+    rows, columns = [], []
+    for variable in root.free_RVs:
+        if variable.name not in built.names and variable.name in draws:
+            values = draws[variable.name].transpose("chain", "draw", ...).to_numpy()
+            values = values.reshape(*values.shape[:2], -1)
+            if values.shape[2] <= 200:
+                rows += [variable.name] * values.shape[2]
+                columns.append(values.astype(float))
+    return Diagnostics.of(np.concatenate(columns, axis=2), rows, 0).problems if rows else []

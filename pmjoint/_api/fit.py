@@ -1,0 +1,505 @@
+"""A fitted model. Its methods hand over to the layers below."""
+
+import contextlib
+import os
+import time
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from .._check import predictive, residuals, scores
+from .._check.loo import MOST_LOO_VALUES, leave_one_out
+from .._check.problems import failed_checks, notes, prior_influence
+from .._data.times import read_time_list
+from .._errors import ConvergenceWarning, DataError, SpecificationError, check_count
+from .._inference.posterior import Posterior, from_run
+from .._inference.sampling import Options, Run
+from .._model.priors import Priors
+from .._predict import landmarks, risks, trajectories
+from .._progress import logger, waiting
+from .._quadrature.rules import Integration
+from .._report import description, summaries, tree
+from .._report.table import Table
+from .._storage import files
+from .._threads import CORES
+from .._typing import Floats, Seed
+from .adoption import adopt, find_build, sample_pymc_model
+from .model import JointModel
+from .study import Study, study_data
+
+if TYPE_CHECKING:
+    import pymc as pm
+
+    from .._pymc.build import Built
+
+
+class Fit:
+    """A model with draws from its posterior. `JointModel.fit` and `load` return one.
+
+    Parameters
+    ----------
+    model : JointModel
+    idata : DataTree
+        Draws of a built model, from `pm.sample` or any other sampler. It is not changed.
+    name : str, optional
+        The one given to `build`, if this model is in the draws more than once.
+
+    Attributes
+    ----------
+    model : JointModel
+    """
+
+    def __init__(self, model: JointModel, idata: xr.DataTree, name: str | None = None) -> None:
+        if not isinstance(model, JointModel) or "posterior" not in getattr(idata, "children", ()):
+            raise SpecificationError("`Fit` takes a JointModel, and a tree with a posterior group.")
+        self.model, self._tree = model, idata
+        self._pending_draws: tuple[int, Seed] | None = None  # cores and seed for `_add_subjects`
+        self._source: tuple[Built, pm.Model] | None = None  # the PyMC model that was sampled
+        if "integration" not in idata.attrs:
+            names = [
+                n
+                for group in ("posterior", "constant_data")
+                if group in idata.children
+                for n in idata[group].data_vars
+            ]
+            built = find_build(model._bound, model._builds, names, name)
+            self._adopt(None if built is None else (built, built.root), name)
+
+    def _adopt(self, source: "tuple[Built, pm.Model] | None", name: str | None) -> None:
+        self._source = source
+        built, root = source or (None, None)
+        self._tree = adopt(self.model._bound, self._tree, built, root, name)
+        self._with_pending_draws(CORES, 0)
+
+    def _with_tree(self, idata: xr.DataTree) -> Self:
+        fit = type(self)(self.model, idata)
+        fit._source = self._source
+        return fit
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.model, self._tree), {"_pending_draws": self._pending_draws}
+
+    @classmethod
+    def _sample(
+        cls,
+        model: JointModel,
+        formulation: str,
+        integration: Integration | None,
+        options: Options,
+        priors: Priors | None = None,
+    ) -> tuple[Self, Run[Any]]:
+        began = time.perf_counter()
+        run = model._bound.sample(formulation, integration, options, priors)
+        posterior, effects = from_run(model._bound, run, began)
+        idata = tree.to_tree(model._bound, run, effects)
+        idata.attrs = dict(posterior.record)
+        fit = cls(model, idata)
+        vars(fit)["_posterior"] = posterior
+        return fit if run.chains.interrupted else fit._with_pending_draws(
+            options.threads, run.seed
+        ), run
+
+    @classmethod
+    def _sample_pymc(
+        cls,
+        model: JointModel,
+        root: "pm.Model",
+        name: str | None,
+        options: Options,
+        built: "Built | None" = None,
+    ) -> tuple[Self, Run[Any]]:
+        own = [each for each in model._builds if each.root is root] or model._builds
+        built = built or find_build(model._bound, own, getattr(root, "named_vars", ()), name)
+        if built is None:
+            raise SpecificationError("`pymc_model` must be a PyMC model from this model's `build`.")
+        fit = cls.__new__(cls)
+        fit.model, fit._pending_draws = model, None
+        fit._tree, run = sample_pymc_model(model._bound, built, root, options)
+        fit._adopt((built, root), name)
+        return fit, run
+
+    def _with_pending_draws(self, cores: int, seed: Seed) -> Self:
+        """Leave subjects' results to the first use of `idata`, unless there would be too many."""
+        bound = self.model._bound
+        if (
+            bound.has_study
+            and tree.is_small(bound, self._params)
+            and not self._tree.attrs.get("own_term")
+        ):
+            self._pending_draws = cores, seed
+        return self
+
+    @property
+    def idata(self) -> xr.DataTree:
+        """ArviZ's tree, in the user's units.
+
+        The `log_likelihood` group and, for a marginal fit, `re` are computed when it is first
+        used. Past 2,000 subjects or 2 GB, only `add_subjects` computes them.
+        """
+        if self._pending_draws is not None:
+            self._add_subjects(*self._pending_draws)
+        return self._tree
+
+    def _reported(self, run: Run[Any], say_notes: bool) -> Self:
+        """Raise the error that ended a run, or else warn of any failed checks."""
+        if (error := run.chains.error) is not None:
+            error.fit = self  # type: ignore[attr-defined]
+            error.add_note("The draws so far are in this exception's `fit` attribute.")
+            raise error
+        for note in self.notes if say_notes else ():
+            logger.warning("%s", note)
+        if found := self.problems:
+            package = str(Path(__file__).parents[1])
+            warnings.warn(
+                " ".join(found),
+                ConvergenceWarning,
+                skip_file_prefixes=(package, contextlib.__file__),
+            )
+        return self
+
+    @cached_property
+    def _posterior(self) -> Posterior:
+        statistics: Any = self._tree.children.get("sample_stats", {})
+        divergences = int(statistics["diverging"].sum()) if "diverging" in statistics else 0
+        params = tree.from_tree(self.model._design, self._tree)
+        return Posterior(self.model._bound, params, self._tree.attrs, divergences)
+
+    @property
+    def _params(self) -> Floats:
+        return self._posterior.params
+
+    def _draws(self, draws: int) -> Floats:
+        return self._posterior.subject_draws(draws)
+
+    @property
+    def formulation(self) -> str:
+        return str(self._tree.attrs["formulation"])
+
+    @property
+    def integration(self) -> Integration:
+        """The rule whose posterior was sampled."""
+        return self._posterior.integration
+
+    @property
+    def params(self) -> pd.Series:
+        """The posterior means, as `log_likelihood` and `simulate` take them."""
+        return pd.Series(self._params.mean(axis=(0, 1)), self.model.parameters, name="mean")
+
+    @property
+    def problems(self) -> list[str]:
+        """The checks that failed, each with what to do. It is empty if all passed."""
+        return failed_checks(self._posterior)
+
+    @property
+    def notes(self) -> list[str]:
+        """Where default priors were widened, where the result leans on them, and heavy ties."""
+        return notes(self._posterior)
+
+    def prior_influence(self) -> pd.DataFrame:
+        """Return how much each parameter's posterior owes to the default priors.
+
+        `moved` is how far they moved its mean, in posterior sds, and `share` is their part in its
+        variance. Priors that you gave, and the smoothing of baselines, do not count.
+        """
+        return prior_influence(self._posterior)
+
+    def summary(self, **options: Any) -> Any:
+        """Return ArviZ's summary of the population parameters, unrounded.
+
+        `options` go to `arviz.summary`, such as `ci_prob=0.95`.
+        """
+        import arviz as az
+
+        defaults = {"var_names": list(self.model._design.layout.variables), "round_to": "none"}
+        draws = self.idata if options.keys() & {"var_names", "group"} else self._tree
+        with np.errstate(invalid="ignore", divide="ignore"):  # a fixed parameter has no R-hat
+            summary = az.summary(draws, **defaults | options)
+        return pd.DataFrame(summary) if isinstance(summary, pd.DataFrame) else summary
+
+    def add_subjects(self, random_seed: Seed = 0) -> Self:
+        """Add `re` and the `log_likelihood` group to `idata` if need be, and return the fit."""
+        self._add_subjects(*self._pending_draws or (CORES, random_seed))
+        return self
+
+    @waiting("Drawing and scoring each subject's effects")
+    def _add_subjects(self, cores: int, seed: Seed) -> None:
+        model, params = self.model._bound, self._params
+        tree.refuse_too_many(model, params)
+        if "re" not in self._tree["posterior"]:
+            self._tree["posterior"]["re"] = tree.by_subject(
+                model, tree.effects(self._posterior.effect_sampler, params, cores, seed)
+            )
+        if "log_likelihood" not in self._tree.children:
+            values = tree.pointwise(self._posterior.pointwise, params, cores)
+            self._tree["log_likelihood"] = tree.by_subject(model, values).to_dataset(name="joint")
+        self._pending_draws = None
+
+    def thin(self, draws: int) -> Self:
+        """Return the fit with about `draws` evenly spaced draws in each chain."""
+        check_count("draws", draws, 1, 10**6)
+        every = max(self._params.shape[1] // draws, 1)
+        return self._with_tree(
+            self.idata.isel(draw=slice(None, None, every), missing_dims="ignore")
+        )
+
+    @waiting("Preparing the data")
+    def extend(
+        self,
+        draws: int = 1000,
+        *,
+        cores: int | None = None,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+    ) -> Self:
+        """Return the fit with `draws` more in each chain. Each chain warms up afresh first."""
+        chains, done, _ = self._params.shape
+        # The seed that made the first draws must not make the same ones again.
+        seed = np.random.default_rng(
+            [int(np.random.default_rng(random_seed).integers(2**63)), done]
+        )
+        record = self._tree.attrs
+        accept = None if record.get("exact_normal") else record.get("target_accept")
+        options = Options(draws, None, chains, cores, accept, seed, progressbar)
+        if self._source is not None:
+            built, root = self._source
+            more, run = self._sample_pymc(self.model, root, None, options, built)
+        elif record.get("pymc_model"):
+            raise SpecificationError(
+                "These draws are of a PyMC model that is not here. Build it again, and fit that."
+            )
+        else:
+            given = self.integration if record.get("integration_given", 1) else None
+            more, run = self._sample(
+                self.model, self.formulation, given, options, self._posterior.priors
+            )
+        if len(more._params) < chains:
+            return self._reported(run, False)
+        has_subjects = "log_likelihood" in self.idata.children
+        if has_subjects and not record.get("own_term"):
+            more.add_subjects(seed)
+        joined = self._with_tree(tree.join(self._tree, more._tree))
+        return (
+            joined if has_subjects else joined._with_pending_draws(options.threads, 0)
+        )._reported(run, False)
+
+    @waiting("Saving the fit")
+    def save(self, path: str | os.PathLike[str], *, subjects: bool = True) -> None:
+        """Write one netCDF file, which `load` and ArviZ open.
+
+        With `subjects=False` it holds no table, id, effect or likelihood of any subject.
+        """
+        files.save(self.model._bound, self.idata, path, subjects)
+
+    @waiting("Leaving out each subject")
+    def loo(self, target: str = "joint", **options: Any) -> Any:
+        """Return ArviZ's PSIS-LOO, leaving out one subject at a time.
+
+        `target="joint"` scores markers and events together. "events" scores the events given the
+        markers, which is the sharper way to compare associations. `options` go to `arviz.loo`.
+        """
+        most = max(MOST_LOO_VALUES // len(self.model.study) // len(self._params), 100)
+        fit = self.thin(most) if self._params.shape[1] > most else self
+        return leave_one_out(fit._posterior, fit.idata, target, options)
+
+    @waiting("Simulating studies")
+    def posterior_predictive(
+        self, draws: int = 100, random_seed: Seed = 0
+    ) -> predictive.PredictiveCheck:
+        """Compare the study with `draws` simulated ones, in which visits stop at the event."""
+        return predictive.check(self.model._bound, self._draws(draws), random_seed)
+
+    def hazard_ratios(self, *, ci_prob: float = 0.95) -> Table:
+        """Return exp(coefficient) by cause and term: its `median`, `lower` and `upper`."""
+        return summaries.hazard_ratios(self._posterior, ci_prob)
+
+    def baseline_hazard(
+        self, times: Sequence[float] | None = None, *, ci_prob: float = 0.95
+    ) -> Table:
+        """Return each cause's hazard with every covariate and association at 0."""
+        return summaries.baseline_hazard(self._posterior, times, ci_prob)
+
+    @waiting("Averaging over draws")
+    def random_effects(self, *, draws: int = 200) -> Table:
+        """Return the posterior `mean` and `sd` of each subject's effects."""
+        stored = self.idata["posterior"].get("re")
+        values = None if stored is None else stored.to_numpy()
+        return summaries.random_effects(self._posterior, self._posterior.draws(draws), values)
+
+    @waiting("Averaging over draws")
+    def class_probabilities(self, *, draws: int = 200) -> pd.DataFrame:
+        """Return each subject's probability of each support point, for `Discrete` effects."""
+        return summaries.class_probabilities(self._posterior, self._draws(draws))
+
+    @waiting("Averaging over draws")
+    def fitted(self, *, draws: int = 200) -> Table:
+        """Return each value's `linear_predictor`, `fitted` mean and `residual`, given b."""
+        return residuals.fitted(self._posterior, self._draws(draws))
+
+    @waiting("Averaging over draws")
+    def residuals(self, kind: str = "marker", *, draws: int = 200) -> Table:
+        """Return "marker" (standardised), "martingale" or "cox_snell" residuals."""
+        return residuals.residuals(self._posterior, kind, self._draws(draws))
+
+    @waiting("Averaging over draws")
+    def linear_predictor(
+        self, times: Sequence[float] | None = None, *, draws: int = 200
+    ) -> pd.DataFrame:
+        """Return each subject's log hazard ratio, at `times` or the end of follow-up."""
+        return summaries.linear_predictor(self._posterior, times, self._draws(draws))
+
+    @waiting("Predicting risks")
+    def predict_risk(
+        self,
+        visits: Any,
+        subjects: Any = None,
+        *,
+        landmark: Any,
+        times: Any = None,
+        horizon: Any = None,
+        draws: int = 200,
+        ci_prob: float = 0.95,
+        return_draws: bool = False,
+    ) -> Any:
+        """Predict each cause's cumulative incidence for subjects who are event-free at a landmark.
+
+        Parameters
+        ----------
+        visits, subjects : DataFrame
+            As for `Study`, but with no need for outcomes. Visits after the landmark are ignored.
+        landmark : float, column name, or Series by id
+        times : float or list
+            On the study's clock, and the same for everyone.
+        horizon : float, column name, or Series by id
+            In place of `times`, one time for each subject.
+        draws : int
+            The number of evenly spaced posterior draws. Random effects are integrated by
+            quadrature, so the answer is always the same.
+        return_draws : bool
+            Return an xarray with dims draw, subject, cause and time.
+
+        Returns
+        -------
+        Table
+            id, `cause`, `time`, `mean`, `lower` and `upper`, with "event-free" as one more
+            cause. The interval is for the risk given these data, across the parameters.
+        """
+        question = landmarks.read_landmark_data(self.model._design, visits, subjects, landmark)
+        return risks.predict(question, self._draws(draws), times, horizon, ci_prob, return_draws)
+
+    @waiting("Predicting markers")
+    def predict_marker(
+        self,
+        visits: Any,
+        subjects: Any = None,
+        *,
+        times: Any,
+        landmark: Any = None,
+        draws: int = 500,
+        ci_prob: float = 0.95,
+    ) -> Table:
+        """Predict subjects' markers, given their values and survival up to the landmark.
+
+        The landmark defaults to each subject's last value. The result has id, `marker`, `time`,
+        `mean`, `lower` and `upper` for the mean, and `new_lower` and `new_upper` for a new value.
+        They are on the scale of the formula's response, such as log(bili).
+        """
+        question = landmarks.read_landmark_data(self.model._design, visits, subjects, landmark)
+        return trajectories.predict(question, self._draws(draws), times, ci_prob)
+
+    @waiting("Predicting risks")
+    def population_risk(
+        self,
+        covariates: Any = None,
+        *,
+        times: Any,
+        landmark: Any = 0.0,
+        draws: int = 200,
+        ci_prob: float = 0.95,
+    ) -> Table:
+        """Return the cumulative incidence, over all b, for each row of `covariates`.
+
+        It is for those who are event-free at the landmark, which is a time or a column's name.
+        Under delayed entry, neither it nor the times may come before anyone was observed.
+        """
+        return risks.population(
+            self.model._design, covariates, self._draws(draws), landmark, times, ci_prob
+        )
+
+    @waiting("Predicting markers")
+    def population_marker(
+        self,
+        covariates: Any = None,
+        *,
+        times: Any,
+        draws: int = 500,
+        ci_prob: float = 0.95,
+    ) -> Table:
+        """Return the markers' means over all b, had no one left, for each row of `covariates`."""
+        return trajectories.population(
+            self.model._design, covariates, self._draws(draws), times, ci_prob
+        )
+
+    def plot_prediction(
+        self,
+        visits: Any,
+        subjects: Any = None,
+        *,
+        landmark: Any,
+        horizon: float,
+    ) -> Any:
+        """Plot one subject's values and trajectory beside the risks, a row for each landmark."""
+        from .._report.plots import plot_prediction
+
+        whole = landmarks.read_landmark_data(self.model._design, visits, subjects, None)
+        if len(whole.cohort) != 1:
+            raise DataError(
+                f"This plot is for one subject, and the tables hold {len(whole.cohort):,}."
+            )
+        predictions = {
+            start: (
+                self.predict_risk(
+                    visits, subjects, landmark=start, times=np.linspace(start, horizon, 30)
+                ),
+                self.predict_marker(
+                    visits, subjects, landmark=start, times=np.linspace(0, horizon, 40)
+                ),
+            )
+            for start in read_time_list(landmark).tolist()
+        }
+        return plot_prediction(whole, predictions)
+
+    @waiting("Predicting and scoring risks")
+    def score(
+        self,
+        study: Study | None = None,
+        *,
+        landmark: Any,
+        horizon: Any,
+        draws: int = 200,
+        ci_prob: float = 0.95,
+    ) -> scores.Scores:
+        """Score the predicted risks of a study's subjects, by default those of the fit.
+
+        `landmark` and `horizon` are times on the study's clock, or lists of them in pairs. The
+        result has a row for each cause and pair, with `auc`, `brier` and `brier_null`, the Brier
+        score of a model without covariates.
+        """
+        data = study_data(self.model.study if study is None else study, "Scoring needs outcomes")
+        predictions = scores.predict(self.model._bound, self._draws(draws), data, landmark, horizon)
+        return scores.score(predictions, self.model._design, ci_prob)
+
+    def __repr__(self) -> str:
+        return description.describe_fit(
+            self._posterior, (self.problems or ["All checks passed."]) + self.notes
+        )
+
+
+def load(path: str | os.PathLike[str]) -> Fit:
+    """Load a fit that `Fit.save` wrote. Nothing in the file is run as code."""
+    return files.read(path, lambda bound, idata: Fit(JointModel._of(bound), idata))

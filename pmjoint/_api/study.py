@@ -1,0 +1,133 @@
+"""A study, as users see it."""
+
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from .._data.names import Names
+from .._data.study import StudyData, as_labels
+from .._errors import SpecificationError
+
+
+class Study:
+    """Checked data: repeated visits, and how each subject's follow-up ended.
+
+    Parameters
+    ----------
+    visits : DataFrame or list of DataFrame
+        One row a visit. An empty marker cell is a missed value. A list has a table for each
+        marker, or group of markers. Tables may be from pandas, polars or Arrow.
+    subjects : DataFrame, optional
+        One row a subject. Without it, `visits` holds those columns too.
+    id, time : str
+        The columns with the subject's id and the visit's time.
+    follow_up, status : str
+        The columns with the time at which follow-up ended, and why.
+    censored, unknown : label or list of labels
+        The statuses that mean no event, and an event of unknown cause.
+    entry : str, optional
+        The column with the time at which a subject entered the study.
+    event_after : str, optional
+        For events known only to lie in (event_after, follow_up], the column with that lower
+        end. It is empty for exact events and censored subjects.
+    start : str, optional
+        If `subjects` has (start, follow_up] rows, the column with their starts.
+    origin, unit : str, optional
+        If times are dates, the column with each subject's date of time 0, and one of "hours",
+        "days", "weeks", "months" and "years".
+    early_visits, late_visits : {"keep", "drop"}, optional
+        What to do with marker values before time 0, and after follow-up. Left unset, such values
+        are an error. Either way, hazards run from 0 to the end of follow-up.
+
+    Raises
+    ------
+    DataError
+        If a table is wrong or ambiguous. Covariates and markers are checked by `JointModel`.
+    """
+
+    def __init__(
+        self,
+        visits: Any,
+        subjects: Any = None,
+        *,
+        id: str,
+        time: str,
+        follow_up: str,
+        status: str,
+        censored: Any,
+        unknown: Any = None,
+        entry: str | None = None,
+        event_after: str | None = None,
+        start: str | None = None,
+        origin: str | None = None,
+        unit: str | None = None,
+        early_visits: str | None = None,
+        late_visits: str | None = None,
+    ) -> None:
+        labels = as_labels(censored), as_labels(unknown)
+        names = Names(
+            id,
+            time,
+            follow_up,
+            status,
+            *labels,
+            entry,
+            event_after,
+            start,
+            origin,
+            unit,
+            early_visits,
+            late_visits,
+        )
+        self._data = StudyData(visits, subjects, names)
+
+    @classmethod
+    def _of(cls, data: StudyData) -> Self:
+        study = cls.__new__(cls)
+        study._data = data
+        return study
+
+    @property
+    def ids(self) -> pd.Index:
+        """The subjects' ids, sorted. Every result by subject comes in this order."""
+        return self._data.ids
+
+    @property
+    def visits(self) -> pd.DataFrame:
+        """The visits whose marker values are read, sorted by subject and time."""
+        return self._data.visits
+
+    @property
+    def subjects(self) -> pd.DataFrame:
+        """The subjects. From one long table, these are the columns that never change."""
+        return self._data.subjects
+
+    def select(self, ids: Any) -> Self:
+        """Return the study of the subjects with these ids."""
+        return self._of(self._data.select(ids))
+
+    def plot(self, marker: str, max_subjects: int = 200) -> Any:
+        """Plot trajectories by outcome, and return the matplotlib figure.
+
+        `marker` is a column, or an expression such as "log(bili)". A panel draws at most
+        `max_subjects`, and the median of them all.
+        """
+        from .._report.plots import plot_study
+
+        return plot_study(self._data, marker, max_subjects)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{k!r}: {n:,}" for k, n in self._data.status.value_counts().items())
+        text = f"Study of {len(self):,} subjects and {len(self.visits):,} visits ({counts})"
+        unread = np.count_nonzero(~self._data.cohort.outside.is_read)
+        return f"{text}, leaving out {unread:,} rows outside follow-up" if unread else text
+
+
+def study_data(study: Any, need: str) -> StudyData:
+    if not isinstance(study, Study):
+        raise SpecificationError(f"{need}: wrap the tables in a pmjoint.Study.")
+    return study._data

@@ -1,0 +1,85 @@
+"""Cross-validation by subject."""
+
+import warnings
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .._check import scores
+from .._errors import ConvergenceWarning, check_count
+from .._inference.sampling import Options
+from .._progress import waiting
+from .._typing import Seed
+from .fit import Fit
+from .model import JointModel
+
+
+@waiting("Fitting each fold")
+def cross_validate(
+    model: JointModel,
+    *,
+    landmark: Any,
+    horizon: Any,
+    folds: int = 5,
+    executor: Executor | None = None,
+    random_seed: Seed = 0,
+    ci_prob: float = 0.95,
+    formulation: str = "auto",
+    draws: int | None = None,
+    tune: int | None = None,
+    chains: int | None = None,
+    cores: int | None = None,
+    progressbar: bool = False,
+) -> scores.Scores:
+    """Score risks that were each predicted by a fit to the other folds of subjects.
+
+    Each fold learns its own knots and prior scales. The folds hold even shares of each outcome,
+    and their predictions are scored together, as in `Fit.score`.
+
+    Parameters
+    ----------
+    executor : concurrent.futures.Executor, optional
+        Runs the folds, such as `distributed.Client().get_executor()`.
+    formulation, draws, tune, chains, cores, progressbar
+        As for `JointModel.fit`.
+    """
+    ids, rng = model.study.ids, np.random.default_rng(random_seed)
+    check_count("folds", folds, 2, len(ids))
+    scores.windows(landmark, horizon)
+    order = np.lexsort([rng.random(len(ids)), model._bound.records.outcomes.cause])
+    held_out = [ids[order[fold::folds]] for fold in range(folds)]
+    options = [
+        Options(draws, tune, chains, cores, None, int(seed), progressbar)
+        for seed in rng.integers(2**63, size=folds)
+    ]
+    task = partial(_fold, model, landmark, horizon, formulation)
+    results = list((executor.map if executor else map)(task, held_out, options))
+    for fold, (_, problems) in enumerate(results, 1):
+        if problems:
+            warnings.warn(f"In fold {fold}: {' '.join(problems)}", ConvergenceWarning, stacklevel=2)
+    pooled = [
+        scores.Predictions(*parts[0][:2], *map(np.concatenate, list(zip(*parts, strict=True))[2:]))
+        for parts in zip(*(predictions for predictions, _ in results), strict=True)
+    ]
+    return scores.score(pooled, model._design, ci_prob)
+
+
+def _fold(
+    model: JointModel,
+    landmark: Any,
+    horizon: Any,
+    formulation: str,
+    held_out: pd.Index,
+    options: Options,
+) -> tuple[list[scores.Predictions], list[str]]:
+    study = model.study
+    trained = model.with_study(study.select(study.ids.difference(held_out)))
+    fit, run = Fit._sample(trained, formulation, None, options)
+    if run.chains.interrupted:
+        raise run.chains.error or KeyboardInterrupt
+    held = model._bound.study.select(held_out)
+    predictions = scores.predict(trained._bound, fit._draws(200), held, landmark, horizon)
+    return predictions, fit.problems

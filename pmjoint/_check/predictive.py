@@ -1,0 +1,156 @@
+"""Prior and posterior predictive checks: the study beside studies simulated like it."""
+
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .._data.incidence import product_limit
+from .._data.outside import is_late
+from .._errors import few
+from .._inference.bound import BoundModel
+from .._report.table import tails
+from .._simulate import schedule
+from .._simulate.simulation import Simulator, runs
+from .._threads import spread
+from .._typing import Floats, Ints, Seed
+
+_BINS = 8
+_STATISTICS = ("mean", "change from first value", "sd")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PredictiveCheck:
+    """Summaries of a study over time, beside the same summaries of simulated studies.
+
+    Attributes
+    ----------
+    curves : DataFrame
+        For each marker (its mean, its change from a subject's first value, and its sd) and each
+        cause (its Aalen-Johansen incidence): the `observed` curve, and the `median`, `lower` and
+        `upper` of 95% of the simulated ones.
+    summary : DataFrame
+        For each curve, `p`: the share of simulated curves that stray further from the median,
+        at their furthest, than the observed one. It is `flagged` if that is below 0.01.
+    """
+
+    curves: pd.DataFrame
+    summary: pd.DataFrame
+
+    @property
+    def verdict(self) -> str:
+        flagged = [
+            f"{name}: {statistic}"
+            for name, statistic in self.summary.index[self.summary["flagged"]]
+        ]
+        if flagged:
+            return f"The study differs from the simulated ones in {few(flagged)}."
+        return "The study looks like the simulated ones."
+
+    def plot(self) -> Any:
+        from .._report.plots import plot_predictive
+
+        return plot_predictive(self.curves, self.summary)
+
+    def __repr__(self) -> str:
+        return f"{self.verdict}\n{self.summary}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{escape(self.verdict)}</p>{self.summary.to_html()}"
+
+
+def _sums(subject: Ints, time: Floats, y: Floats, edges: Floats, centre: float) -> Floats:
+    """Return the count and the sums that make the `_STATISTICS`, shape (4, bins)."""
+    first = np.searchsorted(subject, subject)
+    y = np.clip(y - centre, -1e100, 1e100)
+    bins = np.searchsorted(edges, time)
+    return np.array(
+        [np.bincount(bins, w, len(edges) + 1) for w in (np.ones(len(y)), y, y - y[first], y**2)]
+    )
+
+
+def check(model: BoundModel, draws: Floats, seed: Seed) -> PredictiveCheck:
+    records, design, rng = model.records, model.design, np.random.default_rng(seed)
+    plan = schedule.plan(design, model.study, records.outcomes, rng)
+    visits, markers = plan.cohort.visits, design.markers
+    # Simulated visits stop at the end of follow-up, so the study's are compared only that far.
+    observed = {
+        name: values.take(~is_late(values.time, records.outcomes.end[values.subject]))
+        for name, values in records.values.items()
+    }
+    quantiles = np.arange(1, _BINS) / _BINS
+    # Leaving out the last edge keeps the last bin from being empty.
+    edges = {
+        k: np.setdiff1d(np.quantile(v.time, quantiles), v.time.max()) for k, v in observed.items()
+    }
+    centres = {name: float(values.y.mean()) for name, values in observed.items()}
+    limits = {name: np.full((2, len(visits.time)), [[-np.inf], [np.inf]]) for name in markers}
+    for name, marker in markers.items():
+        if marker.spec.has_limits:
+            limits[name][:, plan.measured[name]] = marker.response_limits(
+                plan.cohort, np.flatnonzero(plan.measured[name])
+            )
+
+    def replicate(work: tuple[range, np.random.Generator]) -> list[tuple[Any, ...]]:
+        simulator, found = Simulator(records, plan, work[0]), []
+        for params in draws:
+            _, end, cause, values = simulator.draw(params, work[1])
+            sums = [
+                _sums(
+                    visits.subject[v],
+                    visits.time[v],
+                    np.clip(y, *limits[k][:, v]),
+                    edges[k],
+                    centres[k],
+                )
+                for k, (v, y) in values.items()
+            ]
+            found.append((end, cause, *sums))
+        return found
+
+    parts = spread(replicate, zip(runs(plan), rng.spawn(len(runs(plan))), strict=True))
+    curves: dict[tuple[str, str], tuple[Floats, Floats]] = {}
+    for j, (name, (subject, time, y, *_)) in enumerate(observed.items(), 2):
+        simulated = np.sum([[each[j] for each in part] for part in parts], axis=0)
+        sums = np.concatenate([[_sums(subject, time, y, edges[name], centres[name])], simulated])
+        with np.errstate(invalid="ignore"):
+            mean, change, square = (sums[:, 1:] / sums[:, :1]).swapaxes(0, 1)
+            middles = _sums(subject, time, time, edges[name], 0.0)[1] / sums[0, 0]
+        statistics = mean + centres[name], change, np.sqrt(np.abs(square - mean**2))
+        curves |= {
+            (name, s): (middles, values) for s, values in zip(_STATISTICS, statistics, strict=True)
+        }
+
+    entry, _, end, cause = records.outcomes
+    causes = [*design.causes, *["unknown cause"] * bool((cause == len(design.causes)).any())]
+    grid = np.linspace(entry.min(), np.quantile(end, 0.95), 41)[1:]
+    outcomes = [(end, cause)] + [
+        tuple(np.concatenate([part[i][j] for part in parts]) for j in (0, 1))
+        for i in range(len(draws))
+    ]
+    codes = np.arange(len(causes))[:, None]
+    incidences = np.array(
+        [product_limit(t, 1.0 * (c == codes), entry).incidence(grid) for t, c in outcomes]
+    )
+    curves |= {(name, "incidence"): (grid, incidences[:, k]) for k, name in enumerate(causes)}
+    return _compare(curves)
+
+
+def _compare(curves: dict[tuple[str, str], tuple[Floats, Floats]]) -> PredictiveCheck:
+    """Each curve's values have shape (1 + simulations, times), with the observed one first."""
+    frames, p = {}, []
+    for key, (time, values) in curves.items():
+        frame = pd.DataFrame(values, columns=pd.Index(time, name="time")).dropna(axis=1, subset=[0])
+        # All curves set the scale, so that the observed one is treated like the rest.
+        furthest = ((frame - frame.median()) / frame.std()).abs().max(axis=1).fillna(0).to_numpy()
+        p.append(np.mean(furthest[1:] >= furthest[0]))
+        bands = frame.iloc[1:].quantile([0.5, *tails(0.95)]).set_axis(["median", "lower", "upper"])
+        frames[key] = bands.T.assign(observed=frame.iloc[0])[["observed", *bands.index]]
+    names = ["name", "statistic"]
+    summary = pd.DataFrame(
+        {"p": p, "flagged": np.array(p) < 0.01},
+        pd.MultiIndex.from_tuples(list(curves), names=names),
+    )
+    return PredictiveCheck(pd.concat(frames, names=names).reset_index(), summary)

@@ -1,0 +1,59 @@
+"""The checks that a fit failed, and what else its reader should know."""
+
+import json
+
+import numpy as np
+import pandas as pd
+
+from .._errors import few
+from .._inference import influence
+from .._inference.accuracy import TOLERANCE
+from .._inference.laplace import describe_rivals
+from .._inference.posterior import Posterior
+
+
+def failed_checks(posterior: Posterior) -> list[str]:
+    record, found = posterior.record, posterior.diagnostics.problems
+    shift = record.get("integration_shift", 0.0)
+    if record.get("interrupted"):
+        found.insert(0, "The fit was interrupted. It holds the draws so far.")
+    elif not shift <= TOLERANCE:
+        found.append(
+            f"A finer integration would move a posterior mean or sd by {shift:.2f} sd. Give "
+            "a finer `integration=`, or use formulation='sampled'."
+        )
+    found += json.loads(record.get("other_problems", "[]"))
+    if rivals := json.loads(record.get("rival_modes", "[]")):
+        found.append(describe_rivals(rivals))
+    if stuck := record.get("stuck_subjects"):
+        found.append(
+            f"The values of {stuck} subject(s) disagree, and their sampled effects stuck in "
+            "one of several modes. Use formulation='marginal', which covers them all."
+        )
+    return found + [text for m in posterior.model.design.markers.values() for text in m.outliers]
+
+
+def prior_influence(posterior: Posterior) -> pd.DataFrame:
+    draws = posterior.params.reshape(-1, posterior.params.shape[-1])
+    return influence.measure(posterior.model.design, posterior.priors, draws)
+
+
+def notes(posterior: Posterior) -> list[str]:
+    design, found = posterior.model.design, []
+    if widened := [
+        design.coordinates[i][1] for i in np.flatnonzero(posterior.priors.weights < 0.25)
+    ]:
+        found.append(f"The data overruled the default prior of {few(widened)}, so it was widened.")
+    for name, cause in design.causes.items():
+        if cause.state["ties"] > max(cause.state["count"] / 4, 10):
+            found.append(
+                f"Many times of {name!r} are tied, and are taken as exact. If events are found "
+                "only at visits, give `event_after=`, or risks by those times will be too low."
+            )
+    has_enough_draws = posterior.params[..., 0].size >= 200
+    if has_enough_draws and (rows := influence.speaking(prior_influence(posterior))):
+        found.append(
+            f"The data say little about {few(rows)}, so there the default prior is speaking. "
+            "See `fit.prior_influence()`."
+        )
+    return found

@@ -1,1 +1,0 @@
-"""The numerical core. It sees arrays only: no tables, formulas or PyMC."""

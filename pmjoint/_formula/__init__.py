@@ -1,0 +1,1 @@
+"""The formula language, and the design columns that it makes."""

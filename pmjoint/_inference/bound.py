@@ -1,0 +1,90 @@
+"""A model bound to its study: all that inference starts from."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Self
+
+from .._data.study import StudyData
+from .._errors import SpecificationError
+from .._kernel.likelihood import Likelihood, Likelihoods
+from .._model.design import Design
+from .._model.priors import Priors
+from .._model.records import Records
+from .._model.replacements import read_priors
+from .._quadrature.rules import FINE_TIME_NODES, Integration
+from .plan import Plan
+from .sampling import Options, Run, sample
+
+
+class BoundModel:
+    """`study` is None for a model that was saved without its subjects."""
+
+    def __init__(
+        self, study: StudyData | None, design: Design, given_priors: Mapping[str, Any]
+    ) -> None:
+        self._study, self.design = study, design
+        self.given_priors = read_priors(given_priors)
+        self.priors = Priors.resolve(design, self.given_priors)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Packed rows hold addresses in this process, so only what was learned travels.
+        learned = self.design.names, self.design.state, self.design.specification
+        return _restore, (self._study, learned, self.given_priors)
+
+    def with_study(self, study: StudyData) -> Self:
+        """Return the same specification on other data, with knots and prior scales from those."""
+        design = Design.learn(study, self.design.specification, self.design.clock.population)
+        return type(self)(study, design, self.given_priors)
+
+    @property
+    def has_study(self) -> bool:
+        return self._study is not None
+
+    @property
+    def study(self) -> StudyData:
+        if self._study is None:
+            raise SpecificationError(
+                "This fit was saved without its subjects. It can summarise, predict and score a "
+                "study that you give it, but this call needs the original data."
+            )
+        return self._study
+
+    @cached_property
+    def records(self) -> Records:
+        return Records.of(self.design, self.study)
+
+    @cached_property
+    def _likelihoods(self) -> Likelihoods:
+        return Likelihoods(self.records)
+
+    def likelihood(self, time_nodes: int | None) -> Likelihood:
+        """Return the likelihood under a time rule. Only the latest one is kept."""
+        self._likelihoods.keep(time_nodes or FINE_TIME_NODES)
+        return self._likelihoods[time_nodes or FINE_TIME_NODES]
+
+    def sample(
+        self,
+        formulation: str,
+        integration: Integration | None,
+        options: Options,
+        priors: Priors | None = None,
+    ) -> Run[Plan]:
+        """Sample. Given `priors` are taken as they are, and are not widened."""
+        self.design.refuse_unidentified()
+        sampled = len(self.study) * self.design.effects.q * (formulation == "sampled")
+        options.refuse_too_many(len(self.design.coordinates) + sampled)
+        plan = Plan.make(
+            self.records,
+            priors or self.priors,
+            formulation,
+            integration,
+            options.threads,
+            widen=priors is None,
+        )
+        return sample(plan, options)
+
+
+def _restore(
+    study: StudyData | None, learned: tuple[Any, ...], priors: dict[str, Any]
+) -> BoundModel:
+    return BoundModel(study, Design.create(*learned), priors)

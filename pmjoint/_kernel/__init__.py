@@ -1,0 +1,1 @@
+"""The numba back end: the integral over the random effects, and its gradient."""

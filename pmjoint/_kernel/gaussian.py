@@ -1,0 +1,162 @@
+"""The part of the log integrand that is exactly quadratic: constant + h'b - b'Pb / 2.
+
+The prior of b, normal markers, observed events and families' normalisers all fold into it.
+"""
+
+from .._model.slots import (
+    EVENT,
+    EXTRA,
+    FIRST,
+    LOADING,
+    NORMAL,
+    OFFSET,
+    SECOND,
+    SERIAL,
+    VALUE,
+    WEIGHT,
+)
+from .._simd.compilation import routine
+from .._simd.lanes import Lanes, Table, call_density, exp, lane_sum, log, part, sqrt
+from .._simd.matrices import cholesky, inverse_root, sandwich
+from .._simd.special import LOG_ROOT_TWO_PI
+from .._typing import Floats, Ints
+from .layout import HIGH, KIND, LOW, NORMALISER, Work
+
+
+@routine
+def prior_precision(spread: Floats, q: int, out: Table, scratch: Table) -> Lanes:
+    """Write D^-1, from the sds and correlations in `spread`, and return -log |D| / 2."""
+    pair = q
+    root = part(scratch, q * q, q)
+    for i in range(q):
+        scratch[i, i] = spread[i] * spread[i]
+        for j in range(i + 1, q):
+            scratch[j, i] = spread[i] * spread[j] * spread[pair]
+            pair += 1
+    cholesky(scratch, q)
+    log_determinant = inverse_root(scratch, root, q)
+    for i in range(q):
+        for j in range(q):
+            out[i, j] = 1.0 if i == j else 0.0
+    sandwich(root, out, out, scratch, q, 0.0)
+    return log_determinant
+
+
+@routine
+def prior_gradient(
+    spread: Floats, q: int, prior: Table, bar: Table, weight: Lanes, scratch: Table, out: Floats
+) -> None:
+    """Add the derivatives by the sds and correlations, given `bar`, those by D^-1."""
+    sandwich(prior, bar, bar, scratch, q, 0.0)
+    pair = q
+    for i in range(q):
+        for j in range(i, q):
+            by_covariance = -lane_sum(2.0 * bar[i, j] + weight * prior[i, j])
+            if i == j:
+                out[i] += by_covariance * spread[i]
+            else:
+                out[i] += by_covariance * spread[j] * spread[pair]
+                out[j] += by_covariance * spread[i] * spread[pair]
+                out[pair] += by_covariance * spread[i] * spread[j]
+                pair += 1
+
+
+@routine
+def _decorrelate(rows: Table, top: int, end: int, low: int, high: int) -> None:
+    """Replace each serially correlated row by its innovation given the row before."""
+    for j in range(end - 1, top, -1):
+        rho = exp(-rows[j, VALUE] / rows[j, SECOND])
+        rows[j, FIRST] *= sqrt(1.0 - rho * rho)
+        rows[j, OFFSET] -= rho * rows[j - 1, OFFSET]
+        for d in range(LOADING + low, LOADING + high):
+            rows[j, d] -= rho * rows[j - 1, d]
+
+
+@routine
+def _decorrelate_gradient(rows: Table, bar: Table, top: int, end: int, low: int, high: int) -> None:
+    for j in range(top + 1, end):
+        gap = rows[j, VALUE] / rows[j, SECOND]
+        rho = exp(-gap)
+        by_rho = -bar[j, FIRST] * rows[j, FIRST] * rho / (1.0 - rho * rho)
+        bar[j, FIRST] *= sqrt(1.0 - rho * rho)
+        # Going up the rows restores each one before the next needs it.
+        for d in range(low - 1, high):
+            slot = OFFSET if d < low else LOADING + d
+            by_rho -= bar[j, slot] * rows[j - 1, slot]
+            rows[j, slot] += rho * rows[j - 1, slot]
+        bar[j - 1, OFFSET] -= rho * bar[j, OFFSET]
+        bar[j, SECOND] = by_rho * rho * gap / rows[j, SECOND]
+
+
+@routine
+def _normaliser(rows: Table, j: int, address: int) -> tuple[Lanes, ...]:
+    given = rows[j, VALUE], rows[j, EXTRA], rows[j, FIRST], rows[j, SECOND]
+    return call_density(address, rows[j, OFFSET], *given)
+
+
+@routine
+def collapse(work: Work, q: int, first: Ints, groups: Ints) -> Lanes:
+    """Add the normal and event rows to P and h, and return their constant."""
+    rows, precision, shift = work.rows, work.precision, work.shift
+    constant = 0.0
+    for g in range(len(groups)):
+        kind, low, high = groups[g, KIND], groups[g, LOW], groups[g, HIGH]
+        if kind < EVENT:
+            for j in range(first[g], first[g + 1] if groups[g, NORMALISER] else 0):
+                constant += rows[j, WEIGHT] * _normaliser(rows, j, groups[g, NORMALISER])[0]
+            continue
+        if kind == SERIAL:
+            _decorrelate(rows, first[g], first[g + 1], low, high)
+        for j in range(first[g], first[g + 1]):
+            weight, offset = rows[j, WEIGHT], rows[j, OFFSET]
+            if kind == EVENT:
+                constant += weight * offset
+                for a in range(low, high):
+                    shift[a] += weight * rows[j, LOADING + a]
+                continue
+            sd = rows[j, FIRST]
+            tau = weight / (sd * sd)
+            constant -= 0.5 * tau * offset * offset
+            constant -= weight * rows[j, EXTRA] * (log(sd) + LOG_ROOT_TWO_PI)
+            for a in range(low, high):
+                scaled = tau * rows[j, LOADING + a]
+                shift[a] -= scaled * offset
+                for b in range(low, high):
+                    precision[a, b] += scaled * rows[j, LOADING + b]
+    return constant
+
+
+@routine
+def collapse_gradient(
+    work: Work, first: Ints, groups: Ints, shift_bar: Table, precision_bar: Table
+) -> None:
+    """Write the derivatives by the normal and event rows, given those by h and P."""
+    rows, bar = work.rows, work.rows_bar
+    for g in range(len(groups)):
+        kind, low, high = groups[g, KIND], groups[g, LOW], groups[g, HIGH]
+        for j in range(first[g], first[g + 1]):
+            weight, offset = rows[j, WEIGHT], rows[j, OFFSET]
+            if kind == EVENT:
+                bar[j, OFFSET] = weight
+                for a in range(low, high):
+                    bar[j, LOADING + a] = weight * shift_bar[a]
+            elif groups[g, NORMALISER]:
+                _, _, _, by_first, by_second = _normaliser(rows, j, groups[g, NORMALISER])
+                bar[j, FIRST] += weight * by_first
+                bar[j, SECOND] += weight * by_second
+            elif kind >= NORMAL:
+                root = 1.0 / rows[j, FIRST]
+                tau = weight * root * root
+                fitted, spread = 0.0, 0.0
+                for a in range(low, high):
+                    total = 0.0
+                    for b in range(low, high):
+                        total += precision_bar[a, b] * rows[j, LOADING + b]
+                    fitted += shift_bar[a] * rows[j, LOADING + a]
+                    spread += total * rows[j, LOADING + a]
+                    bar[j, LOADING + a] = tau * (2.0 * total - offset * shift_bar[a])
+                bar[j, OFFSET] = -tau * (offset + fitted)
+                square = offset * (offset + 2.0 * fitted) - 2.0 * spread
+                bar[j, FIRST] = root * (tau * square - weight * rows[j, EXTRA])
+        if kind == SERIAL:
+            _decorrelate_gradient(rows, bar, first[g], first[g + 1], low, high)

@@ -1,0 +1,228 @@
+"""The one integral, for every block of units.
+
+    I = integral of exp(h'b - b'Pb / 2 + sum over rows j of g_j(c_j + a_j'b)) db
+
+It serves the likelihood, its gradient, subjects' effects and risk predictions. It takes the model
+as data, so it compiles once for every model.
+"""
+
+import math
+
+import numpy as np
+
+from .._model.slots import FORECAST, LOADING
+from .._simd.compilation import entry_point
+from .._simd.lanes import lane_sum, lanes, part, table
+from .._simd.matrices import fill
+from .._typing import Floats, Ints
+from .adjoint import differentiate
+from .expansion import contract, expand
+from .gaussian import collapse, collapse_gradient, prior_gradient, prior_precision
+from .layout import (
+    DRAW,
+    GRADIENT,
+    KIND,
+    MEAN,
+    NODES,
+    POINTS_GRADIENT,
+    POOLED,
+    ROBUST,
+    SHARES,
+    TABLE,
+    carve,
+    work_size,
+)
+from .mixture import MODES, find_other_modes, mixture_size, place_nodes
+from .nodes import change_variables, choose_effects, forecast, sum_nodes, write_nodes
+from .placement import ascend, rotate, standardise, start_search
+
+
+def memory_size(rows: int, q: int, groups: int, terms: int, nodes: int, modes: int) -> int:
+    """Count the cells of work space that `integrate` needs."""
+    by_node = nodes * modes * (q + 1)
+    return work_size(rows, q) + (3 * q + 1) * q + groups * rows + terms + mixture_size(q) + by_node
+
+
+@entry_point
+def integrate(
+    params: Floats,
+    groups: Ints,
+    terms: Ints,
+    data: Floats,
+    extents: Ints,
+    most_rows: int,
+    q: int,
+    covariance: Ints,
+    points: Floats,
+    offsets: Ints,
+    log_weights: Floats,
+    corrections: Floats,
+    tolerance: float,
+    rotated: bool,
+    task: int,
+    unit_weights: Floats,
+    memory: Floats,
+    log_integrals: Floats,
+    extra: Floats,
+) -> Floats:
+    """Write each unit's log integral, and return the gradient of their weighted sum.
+
+    Parameters
+    ----------
+    params : (parameters,)
+    groups : (groups, 13)
+        See `layout`.
+    terms : (terms, 4)
+        Slot, column, and two indices into [params, 1, log params]. Their product is the
+        term's coefficient.
+    data, extents : (cells, WIDTH) and (blocks, tables + 1, 2)
+        See `expansion.expand`.
+    covariance : (q (q + 1) / 2,)
+        The positions of D's sds and correlations in `params`, or -1 for 0.
+    points, offsets, log_weights : (any, r, WIDTH), (blocks,) and (nodes,)
+        A block's nodes start at its offset in `points`.
+    corrections : (any, WIDTH)
+        Empty, or a term of the log weight for each of the `points`.
+    tolerance
+        If positive, the points are standard normal nodes, and go around the mode, which is found
+        to this tolerance. If 0, they are values of b, and their weights are its prior.
+    unit_weights : (blocks, WIDTH)
+        Weights for the gradient, or for DRAW, uniform random numbers.
+    log_integrals : (blocks, WIDTH)
+    extra : (blocks, any, WIDTH)
+        Takes b (MEAN, DRAW), the nodes' shares (SHARES), the gradient by each node's log weight
+        and coordinates (POINTS_GRADIENT), each node's weight and b (NODES), or the
+        risks at FORECAST rows.
+    """
+    size, nodes, r, adaptive = len(params), len(log_weights), points.shape[1], tolerance > 0
+    factors, factors_bar = np.empty(2 * size + 1), np.empty(2 * size + 1)
+    coefficients, gradient = np.empty(len(terms)), np.empty(size)
+    first = np.empty(len(groups) + 1, np.intp)
+    factors[size] = 1.0
+    for i in range(size):
+        factors[i], factors[size + 1 + i] = params[i], math.log(abs(params[i]) + 1e-300)
+        factors_bar[i] = factors_bar[size + 1 + i] = 0.0
+    for t in range(len(terms)):
+        coefficients[t] = factors[terms[t, 2]] * factors[terms[t, 3]]
+
+    work, rest = carve(table(memory), most_rows, q)
+    prior, prior_bar = part(rest, 0, q), part(rest, q * q, q)
+    precision_bar, shift_bar = part(rest, 2 * q * q, q), part(rest, 3 * q * q, 1)
+    coefficients_bar = part(shift_bar, q, 1)
+    pooled = part(coefficients_bar, len(terms), most_rows)
+    modes = part(pooled, len(groups) * most_rows, 1)
+    most_modes = 1
+    for g in range(len(groups)):
+        if groups[g, ROBUST] and adaptive and nodes > 1:
+            most_modes = MODES
+    shares = part(modes, mixture_size(q), 1)
+    slopes = part(shares, nodes * most_modes, r)  # or, with several modes, the nodes around them
+    fill(rest, (3 * q + 1) * q + len(terms), 0.0)
+    spread, spread_bar = np.empty(len(covariance)), np.empty(len(covariance))
+    for i in range(len(covariance)):
+        spread[i], spread_bar[i] = params[covariance[i]] if covariance[i] >= 0 else 0.0, 0.0
+    prior_constant = prior_precision(spread, q, prior, work.scratch) if adaptive else 0.0
+    cells, weights, results = table(data), table(unit_weights), table(log_integrals)
+
+    total_weight = 0.0
+    for block in range(len(extents)):
+        extent = extents[block]
+        first[0] = active = placed = causes = 0
+        for g in range(len(groups)):
+            count = extent[groups[g, TABLE], 1]
+            first[g + 1] = first[g] + (min(count, 1) if groups[g, POOLED] else count)
+            active = first[g + 1] if groups[g, KIND] < FORECAST else active
+            placed = first[g + 1] if groups[g, KIND] <= FORECAST else placed
+            causes += groups[g, KIND] == FORECAST
+        expand(work.rows, q, first, groups, terms, coefficients, cells, extent, pooled)
+        for i in range(q * q):
+            work.precision[i] = prior[i]
+        fill(work.shift, q, 0.0)
+        value = prior_constant + collapse(work, q, first, groups)
+        found, log_volume = 1, lanes(0.0)
+        if adaptive:
+            start_search(work, q, first, groups)
+            if most_modes > 1:
+                ascend(work, q, first, groups, tolerance)
+                found = find_other_modes(work, q, first, groups, modes)
+            log_volume = ascend(work, q, first, groups, tolerance)
+            value += log_volume
+        else:
+            fill(work.mode, q, 0.0)
+            fill(work.u, 3 * placed, 0.0)
+            for i in range(q * q):
+                work.basis[i] = 0.0 if i % (q + 1) else 1.0
+        standardise(work, q, first, groups)
+        if rotated:
+            rotate(work, q, placed, r)
+        z = part(table(points), offsets[block] * r, r)
+        value += change_variables(work, q)
+        for k in range(nodes):
+            shares[k] = log_weights[k]
+        for k in range(nodes if len(corrections) else 0):
+            shares[k] += table(corrections)[offsets[block] + k]
+        if found > 1:
+            place_nodes(work, q, modes, found, z, r, nodes, slopes, shares)
+            z = slopes
+        used = nodes * found
+        if task & NODES:
+            write_nodes(
+                work,
+                q,
+                z,
+                used,
+                shares,
+                log_volume,
+                part(table(extra), block * extra.shape[1], q + 1),
+            )
+            continue
+        value += sum_nodes(work, q, first, groups, z, r, used, adaptive, task, shares, slopes)
+        results[block] = value
+
+        weight, out = weights[block], part(table(extra), block * extra.shape[1], max(causes, 1))
+        if causes:
+            forecast(work, active, (placed - active) // causes, causes, z, r, used, shares, out)
+        elif task & (MEAN | DRAW):
+            choose_effects(work, q, z, r, used, shares, weight, task == DRAW, out)
+        elif task & SHARES:
+            for k in range(nodes):
+                out[k] = shares[k]
+        elif task & GRADIENT:
+            fill(work.rows_bar, first[len(groups)] * (LOADING + q), 0.0)
+            differentiate(
+                work, q, r, first, groups, active, adaptive, rotated, shift_bar, precision_bar
+            )
+            collapse_gradient(work, first, groups, shift_bar, precision_bar)
+            contract(
+                work.rows_bar,
+                q,
+                first,
+                groups,
+                terms,
+                coefficients_bar,
+                cells,
+                extent,
+                pooled,
+                work.rows,
+                weight,
+            )
+            total_weight += weight
+            for i in range(q * q):
+                prior_bar[i] += weight * precision_bar[i]
+            for k in range(nodes if task & POINTS_GRADIENT else 0):
+                out[k * (r + 1)] = weight * shares[k]
+                for a in range(r):
+                    out[k * (r + 1) + 1 + a] = weight * shares[k] * slopes[k, a]
+
+    for t in range(len(terms)):
+        by_coefficient = lane_sum(coefficients_bar[t])
+        factors_bar[terms[t, 2]] += by_coefficient * factors[terms[t, 3]]
+        factors_bar[terms[t, 3]] += by_coefficient * factors[terms[t, 2]]
+    for i in range(size):
+        gradient[i] = factors_bar[i] + factors_bar[size + 1 + i] / (abs(params[i]) + 1e-300)
+    if adaptive:
+        prior_gradient(spread, q, prior, prior_bar, total_weight, work.scratch, spread_bar)
+        for i in range(len(covariance)):
+            if covariance[i] >= 0:
+                gradient[covariance[i]] += spread_bar[i]
+    return gradient

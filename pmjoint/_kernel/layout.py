@@ -1,0 +1,66 @@
+"""How rows and work space are laid out for the kernel."""
+
+from typing import NamedTuple
+
+from .._model.slots import LOADING
+from .._simd.compilation import routine
+from .._simd.lanes import Table, part
+
+# Columns of the table of groups. A group is the rows of one marker or one cause. Its terms from
+# STATIC to VARYING are constant within a subject, and those from VARYING to END are not.
+# Exposure rows whose loadings are all static are POOLED: they add up to one row.
+KIND, TABLE, COLUMNS, LOW, HIGH, STATIC, VARYING, END = range(8)
+# The rows of a ROBUST family can give the integrand several modes.
+DENSITY, GUIDE, NORMALISER, POOLED, ROBUST = range(8, 13)  # three addresses, and two flags
+
+# What a call computes beside the log integral, as bit flags.
+GRADIENT, POINTS_GRADIENT, MEAN, DRAW, SHARES, NODES = 1, 2, 4, 8, 16, 32
+
+
+class Work(NamedTuple):
+    """One block's intermediate values. b = mode + basis z, and rows are indexed by j."""
+
+    rows: Table  # (rows, slots)
+    rows_bar: Table  # derivatives of the log integral by `rows`
+    u: Table  # (rows, 3): the predictor, g' and -g'' at the mode
+    s: Table  # (rows, q): loadings on z
+    at_node: Table  # (rows, 3): g' and the derivatives by FIRST and SECOND at one node
+    expected: Table  # (rows, 3 + q): the means of those, and of g' z
+    precision: Table  # (q, q): P
+    shift: Table  # (q,): h
+    mode: Table  # (q,)
+    basis: Table  # (q, q)
+    linear: Table  # (q,): the Gaussian part's gradient in z
+    quadratic: Table  # (q, q): the Gaussian part's precision in z
+    moments: Table  # (q + 1, q): the mean of z z', and then of z
+    scratch: Table  # (3 q + 4, q)
+
+
+@routine
+def carve(memory: Table, rows: int, q: int) -> tuple[Work, Table]:
+    """Divide the first `work_size` cells of `memory`, and return the rest too."""
+    slots = LOADING + q
+    by_row = part(memory, 2 * rows * slots, 1)
+    square = part(by_row, rows * (9 + 2 * q), 1)
+    vector = part(square, (7 * q + 5) * q, 1)
+    work = Work(
+        part(memory, 0, slots),
+        part(memory, rows * slots, slots),
+        part(by_row, 0, 3),
+        part(by_row, 3 * rows, q),
+        part(by_row, (3 + q) * rows, 3),
+        part(by_row, (6 + q) * rows, 3 + q),
+        part(square, 0, q),
+        part(vector, 0, 1),
+        part(vector, q, 1),
+        part(square, q * q, q),
+        part(vector, 2 * q, 1),
+        part(square, 2 * q * q, q),
+        part(square, 3 * q * q, q),
+        part(square, (4 * q + 1) * q, q),
+    )
+    return work, part(vector, 3 * q, 1)
+
+
+def work_size(rows: int, q: int) -> int:
+    return rows * (2 * LOADING + 9 + 4 * q) + (7 * q + 8) * q

@@ -1,0 +1,156 @@
+"""A study's likelihood: its rows, packed in shards for the kernel."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .._model import slots
+from .._model.design import Design
+from .._model.effects.base import Rule
+from .._model.records import Records
+from .._model.rows import Rows, factors, for_units
+from .._quadrature.nodes import Nodes
+from .._quadrature.rules import Integration
+from .._threads import CORES, spread
+from .._typing import Floats, Ints
+from .blocks import Blocks
+from .shard import Shard
+
+
+def pack(records: Records, run: Ints, time_nodes: int, markers: bool) -> tuple[Shard, Floats]:
+    """Pack a run of subjects. Also return the cross-products of the rows' loadings."""
+    design, histories = records.design, records.histories(run, time_nodes)
+    groups = records.event_rows(histories, time_nodes)
+    if markers:
+        groups += [for_units(rows, histories.subject) for rows in records.marker_rows(run)]
+    before, entry = records.before_entry(run), None
+    if len(before.subject):
+        entry = Blocks(records.event_rows(before, time_nodes), len(before.subject), design)
+    blocks = Blocks(groups, len(histories.subject), design)
+    owner, entrants = (np.searchsorted(run, each.subject) for each in (histories, before))
+    shard = Shard(len(run), blocks, owner, histories.log_weight, entry, entrants)
+    return shard, cross_products(design, groups)
+
+
+def cross_products(design: Design, groups: list[Rows]) -> Floats:
+    """Sum a a' over the rows that need nodes, at parameters with no special relation."""
+    values = factors(np.random.default_rng(0).uniform(1, 2, len(design.layout.rows)))
+    q = design.effects.q
+    total = np.zeros((q, q))
+    for rows in groups:
+        if rows.kind <= slots.FORECAST:
+            loadings = np.zeros((q, len(rows.unit)))
+            for slot, column, first, second in rows.terms:
+                if slot >= slots.LOADING:
+                    loadings[slot - slots.LOADING] += values[first] * values[second] * column
+            # In each effect's own scale, and each group alike, so that units hide no direction.
+            basis, large, _ = design.effects.scales
+            loadings = (basis * large).T @ loadings
+            products = np.einsum("ij,kj->ik", loadings, loadings)
+            total += products / (np.trace(products) or 1.0)
+    return total
+
+
+def rank_of(products: Floats) -> int:
+    """Count the directions of b in which the integrand is not normal."""
+    sizes = np.sqrt(np.diag(products)) + 1e-300
+    return int((np.linalg.eigvalsh(products / sizes / sizes[:, None]) > 1e-12).sum())
+
+
+class Likelihood:
+    """The likelihood under one time rule. Without `markers`, it is that of the events alone.
+
+    It is for the sorted `subjects`, by default all.
+    """
+
+    def __init__(
+        self,
+        records: Records,
+        time_nodes: int,
+        markers: bool = True,
+        subjects: Ints | None = None,
+        cores: int = CORES,
+    ) -> None:
+        self.effects, self.time_nodes = records.design.effects, time_nodes
+        self.runs = records.runs(subjects)
+        records.breaks(time_nodes)  # found once, before the threads need them
+        built = spread(lambda run: pack(records, run, time_nodes, markers), self.runs, cores)
+        self.shards = [shard for shard, _ in built]
+        self._scale = len(records.cohort) / sum(map(len, self.runs)) if records.only else 1.0
+        self.has_markers = markers
+        self.is_robust = any(m.family.is_robust for m in records.design.markers.values())
+        self.has_entry = records.is_truncated
+        self.rank = rank_of(np.sum([products for _, products in built], axis=0))
+
+    def rule(self, integration: Integration) -> Rule:
+        return self.effects.rule(integration, self.rank)
+
+    def by_subject(
+        self,
+        method: Callable[[Shard, Floats, Nodes], Floats],
+        params: Floats,
+        rule: Rule,
+        cores: int,
+    ) -> Floats:
+        """Apply a method of `Shard` that gives a result by subject."""
+        nodes = rule.nodes(params)
+        return np.concatenate(
+            spread(lambda shard: method(shard, params, nodes), self.shards, cores)
+        )
+
+    def pointwise(self, params: Floats, rule: Rule, cores: int = CORES) -> Floats:
+        return self.by_subject(Shard.pointwise, params, rule, cores)
+
+    def gradient(
+        self, params: Floats, rule: Rule, cores: int = CORES, entry_only: bool = False
+    ) -> tuple[float, Floats]:
+        """Return the total log-likelihood, or just its correction for entry, and the gradient."""
+        nodes, method = rule.nodes(params), Shard.entry_gradient if entry_only else Shard.gradient
+        if len(self.shards) == 1:
+            total, gradient, by_nodes = method(self.shards[0], params, nodes)
+        else:
+            parts = spread(lambda shard: method(shard, params, nodes), self.shards, cores)
+            total, gradient, by_nodes = map(np.add.reduce, zip(*parts, strict=True))
+        if rule.pullback is not None:
+            gradient += rule.pullback(params, by_nodes.reshape(len(nodes.log_weights), -1))
+        return total * self._scale, gradient * self._scale
+
+    def _split(self, z: Floats) -> list[tuple[Shard, Floats]]:
+        if len(self.shards) == 1:
+            return [(self.shards[0], z)]
+        ends = np.cumsum([self.effects.q * shard.size for shard in self.shards[:-1]])
+        return list(zip(self.shards, np.split(z, ends), strict=True))
+
+    def conditional(self, params: Floats, effects: Floats) -> Floats:
+        return np.concatenate([s.conditional(params, b) for s, b in self._split(effects.ravel())])
+
+    def sampled_gradient(
+        self, params: Floats, z: Floats, rule: Rule, cores: int
+    ) -> tuple[float, Floats, Floats]:
+        """See `Shard.sampled_gradient`. The rule is for the probability of entering."""
+        parts = spread(lambda p: p[0].sampled_gradient(params, p[1]), self._split(z), cores)
+        if self.has_entry:
+            parts.append((*self.gradient(params, rule, cores, entry_only=True), np.empty(0)))
+        if len(parts) == 1:
+            return parts[0]
+        totals, gradients, by_z = zip(*parts, strict=True)
+        return sum(totals), np.sum(gradients, axis=0), np.concatenate(by_z)
+
+    def sampled_effects(self, params: Floats, z: Floats, rng: np.random.Generator) -> Floats:
+        return np.concatenate([s.sampled_effects(params, part, rng) for s, part in self._split(z)])
+
+
+class Likelihoods:
+    """A study's likelihoods by their number of time nodes, built when first needed."""
+
+    def __init__(self, records: Records) -> None:
+        self.records = records
+        self._built: dict[int, Likelihood] = {}
+
+    def __getitem__(self, time_nodes: int) -> Likelihood:
+        built = self._built.get(time_nodes) or Likelihood(self.records, time_nodes)
+        return self._built.setdefault(time_nodes, built)
+
+    def keep(self, *time_nodes: int) -> None:
+        """Free all others."""
+        self._built = {n: built for n, built in self._built.items() if n in time_nodes}

@@ -1,0 +1,1 @@
+"""A specification with what it learned from a study, and the rows that it makes."""

@@ -1,0 +1,37 @@
+"""The kinds of random effect. A kind is one class in this folder, and an entry in `EFFECTS`."""
+
+from collections.abc import Callable
+from dataclasses import asdict, is_dataclass
+from typing import Any
+
+from ..._errors import SpecificationError, few
+from ..._spec.effects import Discrete
+from ..scales import EffectScales
+from .base import Effects
+from .discrete import DiscreteEffects
+from .normal import NormalEffects
+
+# By the text that users give, or by the name of the class, whose fields are further arguments.
+EFFECTS: dict[str, Callable[..., Effects]] = {"normal": NormalEffects, "Discrete": DiscreteEffects}
+_SPECIFICATIONS = {"Discrete": Discrete}
+
+
+def describe_effects(spec: Any) -> tuple[str, dict[str, Any]]:
+    """Turn what a user gives as `random_effects` into a key of `EFFECTS`, and arguments."""
+    if is_dataclass(spec) and type(spec).__name__ in _SPECIFICATIONS:
+        return type(spec).__name__, asdict(spec)  # type: ignore[arg-type]
+    names = [name for name in EFFECTS if name not in _SPECIFICATIONS]
+    if spec is not None and spec not in names:
+        classes = " or ".join(f"{name}(...)" for name in _SPECIFICATIONS)
+        raise SpecificationError(f"`random_effects` is {few(names)} or {classes}.")
+    return spec or "normal", {}
+
+
+def restore_effects(kind: str, arguments: dict[str, Any]) -> Any:
+    """Undo `describe_effects`."""
+    return _SPECIFICATIONS[kind](**arguments) if kind in _SPECIFICATIONS else kind
+
+
+def create_effects(spec: Any, labels: list[str], scales: EffectScales) -> Effects:
+    kind, arguments = describe_effects(spec)
+    return EFFECTS[kind](labels, scales, *arguments.values())

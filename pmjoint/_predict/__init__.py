@@ -1,0 +1,1 @@
+"""Risks and trajectories, from a design and draws."""

@@ -1,0 +1,164 @@
+"""Reads what a prediction is asked about: new subjects, their landmarks, and times."""
+
+import difflib
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .._data import columns as col
+from .._data.cohort import Cohort
+from .._data.outcomes import Outcomes
+from .._data.study import among
+from .._data.times import read_subject_times
+from .._errors import DataError, SpecificationError, few
+from .._model.design import Design
+from .._model.marker import MarkerModel
+from .._model.measurement import Values
+from .._model.records import Records
+from .._threads import CORES
+from .._typing import Floats, Ints
+
+MAX_ROWS = 100_000_000  # of a result
+TIME_NODES = 15
+_CELLS = 2_000_000  # results held at once by each thread
+
+
+def read_landmark_data(design: Design, visits: Any, subjects: Any, landmark: Any) -> Records:
+    """Read new subjects as they stood at their landmarks: by default, their last values."""
+    names = design.names
+    if isinstance(visits, pd.DataFrame) and visits.empty and subjects is not None:
+        visits = None
+    if visits is None:
+        if subjects is None:
+            raise DataError("Give the visits, the subjects or both.")
+        visits = pd.DataFrame({names.id: [], names.time: []})
+    cohort = Cohort.read(visits, subjects, names)
+    if landmark is None:
+        landmark = _last_values(design, cohort)
+    else:
+        landmark = read_subject_times(cohort, landmark, "landmark")
+        _refuse_earlier_events(cohort, landmark)
+    return at_landmark(design, cohort, landmark)
+
+
+def at_landmark(design: Design, cohort: Cohort, landmark: Floats) -> Records:
+    cohort = replace(cohort, landmark=landmark)
+    present = {k: m for k, m in design.markers.items() if _is_measured(m, cohort, design)}
+    nothing = Values(np.empty(0, np.intp), *np.empty((5, 0)))
+    values = {k: m.read(cohort) if k in present else nothing for k, m in design.markers.items()}
+    entry = np.zeros(len(cohort))
+    if design.clock.population == "entrants":
+        entry = np.minimum(_entry(design, cohort, values, landmark), landmark)
+    outcomes = Outcomes(entry, landmark, landmark, np.full(len(cohort), -1))
+    return Records(design, cohort, outcomes, values)
+
+
+def _entry(design: Design, cohort: Cohort, values: dict[str, Values], landmark: Floats) -> Floats:
+    """Read when subjects entered. Those with no earlier values may enter at the landmark."""
+    names, given = cohort.names, []
+    if names.entry is not None and cohort.has(names.entry):
+        given.append(cohort.per_subject(names.entry).to_numpy())
+    if names.start is not None and cohort.has(names.start):
+        given.append(cohort.subjects.time[cohort.subjects.bounds[:-1]])
+    if given or not design.clock.is_delayed:
+        return np.max([np.zeros(len(cohort)), *given], axis=0)
+    for each in values.values():
+        col.refuse(
+            each.time < landmark[each.subject],
+            cohort.ids[each.subject],
+            f"Survival counts from entry, but there is no column {names.entry or names.start!r}",
+            "Add it, with the time at which each came under observation.",
+        )
+    return landmark
+
+
+def _last_values(design: Design, cohort: Cohort) -> Floats:
+    """Return the time of each subject's last marker value, or else the start of the study."""
+    last = np.full(len(cohort), design.clock.start)
+    for marker in design.markers.values():
+        if _is_measured(marker, cohort, design):
+            values = marker.read(replace(cohort, landmark=last + np.inf))
+            np.maximum.at(last, values.subject, values.time)
+    return last
+
+
+def refuse_stopped_clocks(design: Design, landmark: Floats, times: Floats) -> None:
+    """Refuse to hold a covariate at its last value if it only counts the time."""
+    if design.state["clocks"] and (times > landmark[:, None]).any():
+        raise SpecificationError(
+            f"Column {few(design.state['clocks'])} moves with time, but a prediction holds each "
+            f"covariate at its last value. Write it through the column {design.names.time!r}, "
+            "or make it the study's `time=`."
+        )
+
+
+def _is_measured(marker: MarkerModel, cohort: Cohort, design: Design) -> bool:
+    """Say if the visits hold a marker. One may be left out, but not misspelt."""
+    columns = cohort.visits.frame.columns
+    absent = [name for name in marker.response.columns if col.find(name, columns) is None]
+    spare = [str(c) for c in columns if c not in design.columns]
+    expected = [name for other in design.markers.values() for name in other.response.columns]
+    has_none = not any(col.find(name, columns) for name in expected)
+    for name in absent:
+        alike = difflib.get_close_matches(
+            name.casefold(), [c.strip().casefold() for c in spare], cutoff=0.75
+        )
+        if alike or (has_none and spare):
+            raise col.no_such_column(name, spare, "the visits table")
+    return not absent
+
+
+def _refuse_earlier_events(cohort: Cohort, landmark: Floats) -> None:
+    names = cohort.names
+    if not cohort.has(names.status):
+        return
+    status = cohort.per_subject(names.status, is_time=False, last=True, optional=True)
+    ended = status.notna().to_numpy() & ~among(status, names.censored)
+    if cohort.has(names.follow_up):
+        ended &= ~(
+            cohort.per_subject(names.follow_up, last=True, optional=True).to_numpy() > landmark
+        )
+    problem = f"Risks need survival to the landmark, but {names.status!r} shows an event by then"
+    col.refuse(ended, cohort.ids, problem)
+
+
+def profiles(design: Design, covariates: Any, landmark: Any) -> tuple[Records, pd.DataFrame]:
+    """Treat each row of `covariates` as a subject who is event-free at a landmark, with no values.
+
+    For the population "entrants", it enters then, unless it has a time of entry.
+    """
+    frame = (
+        pd.DataFrame(index=range(1)) if covariates is None else col.tidy(covariates, "covariates")
+    )
+    unused = [design.names.status, design.names.start]
+    subjects = frame.drop(columns=unused, errors="ignore").assign(
+        **{design.names.id: range(len(frame))}
+    )
+    return read_landmark_data(design, None, subjects, landmark), frame
+
+
+def refuse_unobserved(design: Design, landmark: Floats, times: Floats) -> None:
+    """Refuse a risk over a time in which nobody was under observation."""
+    clock = design.clock
+    for what, earliest, least in (
+        ("landmark", landmark.min(), clock.start),
+        ("time", times.min(), clock.first_entry),
+    ):
+        if earliest < least:
+            raise SpecificationError(
+                f"Nobody was observed before {design.names.time} = {least:.6g}, so the {what} "
+                f"cannot be {earliest:g}. Give a `landmark=`, and times, from then on."
+            )
+
+
+def runs(subjects: int, draws: int, each: int) -> list[Ints]:
+    """Split subjects so that `draws` of `each` results for a run stay small."""
+    if subjects * each > MAX_ROWS:
+        raise SpecificationError(
+            f"That is over {MAX_ROWS:,} rows, the limit. Ask for fewer times or subjects."
+        )
+    size = int(np.clip(_CELLS // (draws * each), 16, 2048))
+    parts = max(-(-subjects // size), min(CORES, subjects // 32))
+    return np.array_split(np.arange(subjects), parts)

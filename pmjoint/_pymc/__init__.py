@@ -1,0 +1,1 @@
+"""The PyMC back end. Importing it imports PyMC."""

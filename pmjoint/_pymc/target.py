@@ -1,0 +1,171 @@
+"""Any PyMC model as a target for our sampler: from its mode, whitened by the curvature there."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import xarray as xr
+from pytensor.graph import graph_replace
+
+from .._errors import SpecificationError, few
+from .._inference.accuracy import Shift
+from .._inference.mode import LogDensity, Mode, find_mode
+from .._inference.whitening import Whitening, has_long_tail
+from .._progress import stage
+from .._typing import Bools, Floats, Ints, Tensor
+from .graphs import compile_function, frozen
+
+_MOST_WHITENED = 200  # a larger variable, such as `re`, is left to the sampler's own adaptation
+
+
+@dataclass(frozen=True)
+class _Unconstrained:
+    """What the mode search needs to know of a space."""
+
+    size: int
+    smoothed: dict[int, Ints] = field(default_factory=dict)
+
+    @property
+    def unused(self) -> Bools:
+        return np.zeros(self.size, bool)
+
+
+class PymcTarget:
+    """`reported` are further variables to record, of which `baselines` need fewer draws."""
+
+    def __init__(
+        self, model: pm.Model, reported: list[str], baselines: list[str], effects: str
+    ) -> None:
+        if model.discrete_value_vars:
+            raise SpecificationError(
+                f"NUTS cannot sample the discrete {few(v.name for v in model.discrete_value_vars)}. "
+                "Sum it out, or use `pm.sample` and then `Fit(model, idata)`."
+            )
+        stage("Compiling the PyMC model")
+        self._model, point = model, model.initial_point(random_seed=0)
+
+        def is_large(value: Tensor) -> bool:
+            return (
+                point[value.name].size > _MOST_WHITENED
+                or model.values_to_rvs[value].name == effects
+            )
+
+        values = sorted(model.value_vars, key=is_large)
+        self._start = np.concatenate([point[v.name].ravel() for v in values]).astype(float)
+        self.size = len(self._start)
+        self._whitened = sum(point[v.name].size for v in values if not is_large(v))
+        self._names = list(dict.fromkeys([v.name for v in model.unobserved_RVs] + reported))
+        self._checked = [model.values_to_rvs[v].name for v in values if not is_large(v)] + reported
+        self._baselines = baselines
+
+        x, pieces, end = pt.vector("x", shape=(self.size,)), {}, 0
+        for value in values:
+            start, end = end, end + point[value.name].size
+            pieces[value] = x[start:end].reshape(point[value.name].shape)
+        logp = graph_replace(model.logp(), pieces, strict=False)
+        (logp,) = frozen([logp])
+        logp = pm.pytensorf.rewrite_pregrad(logp)
+        self._log_density = compile_function([x], [logp, pt.grad(logp, x)])
+        named = model.replace_rvs_by_values([pt.as_tensor(model[name]) for name in self._names])
+        named = graph_replace(named, pieces, strict=False)
+        # One vector, since numba is slow to compile a function with many results.
+        self._variables = compile_function(
+            [x], [pt.concatenate([v.ravel().astype("float64") for v in named])]
+        )
+        shapes = pm.compile(
+            [x], [v.shape for v in frozen(named)], mode="FAST_COMPILE", on_unused_input="ignore"
+        )
+        self._shapes = dict(zip(self._names, map(tuple, shapes(self._start)), strict=True))
+        self._known: dict[bytes, Floats] = {}
+
+    def _density(self, x: Floats) -> tuple[float, Floats]:
+        value, gradient = self._log_density(x)
+        return float(value), gradient
+
+    @cached_property
+    def _whitening(self) -> Whitening:
+        stage("Searching for the mode")
+        size, rest = self._whitened, self._start[self._whitened :]
+
+        def conditional(x: Floats) -> tuple[float, Floats]:
+            value, gradient = self._density(np.r_[x, rest])
+            return value, gradient[:size]
+
+        start = self._start[:size]
+        mode = find_mode(conditional, _Unconstrained(size), 1, 0.5, start)  # type: ignore[arg-type]
+        if not (mode.is_peak and mode.distance < 1 and np.diag(mode.covariance).max() < 1e4):
+            # A centred hierarchy has no mode, so start where PyMC would.
+            mode = Mode(start, np.arange(size), np.eye(size) / 2, {}, np.inf, False, 0)
+        self._has_mode = mode.is_peak
+        return Whitening(mode, {})
+
+    @property
+    def tune(self) -> int:
+        return 200 if self.size == self._whitened and self._has_mode else 600
+
+    def density(self, cores: int) -> LogDensity:
+        return self._whitening.wrap(self._density)
+
+    def has_long_tail(self, cores: int) -> bool:
+        density = self.density(cores)
+        if self.size > self._whitened or not self._has_mode:
+            return True
+        return has_long_tail(density, self.size, self.size)
+
+    @cached_property
+    def _columns(self) -> dict[str, Ints]:
+        """Each variable's place in the vector of them all."""
+        sizes = [int(np.prod(shape)) for shape in self._shapes.values()]
+        return dict(
+            zip(self._shapes, np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]), strict=True)
+        )
+
+    @cached_property
+    def _monitored(self) -> dict[str, int]:
+        """The rows that the checks look at, and their places."""
+        return {
+            f"{name}[{j}]" if self._shapes[name] else name: int(column)
+            for name in self._checked
+            for j, column in enumerate(self._columns[name])
+        }
+
+    @property
+    def rows(self) -> list[str]:
+        return list(self._monitored)
+
+    @property
+    def baselines(self) -> Ints:
+        places = [column for name in self._baselines for column in self._columns[name]]
+        return np.flatnonzero(np.isin(list(self._monitored.values()), places))
+
+    def _evaluate(self, z: Floats) -> Floats:
+        return np.array(
+            [[self._variables(self._whitening.x(np.array(d)))[0] for d in chain] for chain in z]
+        )
+
+    def params(self, z: Floats) -> Floats:
+        return self._evaluate(z)[..., list(self._monitored.values())]
+
+    def check_integration(self, z: Floats, cores: int) -> Shift:
+        """The rule is part of the user's model, so it is checked once the draws are a fit."""
+        return Shift(0.0, 0.0, 0.0)
+
+    def refined(self, shift: Shift, z: Floats) -> Self | None:
+        return None
+
+    def posterior(self, z: Floats) -> xr.Dataset:
+        """Return every variable at these draws, labelled as PyMC would."""
+        values, model, variables = self._evaluate(z), self._model, {}
+        for name, shape in self._shapes.items():
+            given = model.named_vars_to_dims.get(name) or [None] * len(shape)
+            dims = [dim or f"{name}_dim_{j}" for j, dim in enumerate(given)]
+            drawn = values[..., self._columns[name]].reshape(*z.shape[:2], *shape)
+            variables[name] = (("chain", "draw", *dims), drawn)
+        used = {dim for dims, _ in variables.values() for dim in dims}
+        coords: dict[Any, Any] = {
+            k: list(v) for k, v in model.coords.items() if k in used and v is not None
+        }
+        return xr.Dataset(variables, coords | {"chain": range(len(z)), "draw": range(z.shape[1])})

@@ -1,0 +1,1 @@
+"""Rules for integrals over the random effects and over time."""

@@ -1,0 +1,1 @@
+"""Tables, plots, printed summaries and ArviZ's tree."""

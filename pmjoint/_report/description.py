@@ -1,0 +1,68 @@
+"""Printed models and fits."""
+
+import numpy as np
+
+from .._inference.bound import BoundModel
+from .._inference.posterior import Posterior
+
+
+def describe_model(model: BoundModel) -> str:
+    design = model.design
+    state, lines = design.state, []
+    lines += [
+        f"Joint model of {state['subjects']:,} subjects, {state['censored']:,} of them censored",
+        "Markers",
+    ]
+    for name, marker in design.markers.items():
+        spec = marker.spec
+        options = [
+            f"{key}={value!r}" for key, value in list(vars(spec).items())[3:] if value is not None
+        ]
+        details = [
+            spec.family,
+            f"random: {marker.formulas['random']}",
+            *options,
+            f"{marker.state['count']:,} values",
+        ]
+        lines.append(f"  {name}: {spec.formula}  ({'; '.join(details)})")
+    lines.append("Hazards")
+    for name, cause in design.causes.items():
+        baseline = f"{cause.spec.baseline} baseline" + f" by {cause.spec.strata}" * bool(
+            cause.spec.strata
+        )
+        if knots := cause.baseline.knots:
+            baseline += f", knots at {', '.join(f'{knot:.3g}' for knot in knots)}"
+        lines.append(
+            f"  {name}: {cause.spec.formula}  ({baseline}; {cause.state['count']:,} events)"
+        )
+    known = state["censored"] + sum(cause.state["count"] for cause in design.causes.values())
+    if known < state["subjects"]:
+        lines.append(f"  and {state['subjects'] - known:,} events of unknown cause")
+    lines.append(f"Random effects: {design.specification.random_effects}")
+    if design.clock.is_delayed:
+        lines.append(f"Delayed entry: population={design.clock.population!r}")
+    lines.append("Priors")
+    lines += [f"  {name}: {text}" for name, text in model.priors.describe(design)]
+    return "\n".join(lines)
+
+
+def describe_fit(posterior: Posterior, verdict: list[str]) -> str:
+    (chains, draws, _), checks, record = (
+        posterior.params.shape,
+        posterior.diagnostics,
+        posterior.record,
+    )
+    design, rule = posterior.model.design, repr(posterior.integration)
+    if record["formulation"] == "sampled" or not design.effects.is_continuous:
+        rule = f"{posterior.integration.time_nodes} time nodes"
+    seconds = f" in {record['seconds']:.1f} s" if "seconds" in record else ""
+    lines = [
+        f"Fit of {design.state['subjects']:,} subjects, {record['formulation']} formulation",
+        f"{chains} chains of {draws:,} draws{seconds}",
+        f"Integration: {rule}, good to {record['integration_shift']:.2f} sd"
+        if "integration_shift" in record
+        else "Integration: not known, as the draws were made elsewhere",
+        f"Largest R-hat {np.max(checks.rhat):.3f}, lowest bulk ESS {np.min(checks.ess):,.0f}, "
+        f"{checks.divergences} divergences",
+    ]
+    return "\n".join(lines + verdict)

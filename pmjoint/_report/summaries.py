@@ -1,0 +1,114 @@
+"""Tables for a paper: hazard ratios, baselines, and subjects' effects."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .._data.times import read_time_list
+from .._errors import SpecificationError
+from .._inference.posterior import Posterior
+from .._kernel.shard import Shard
+from .._model import slots
+from .._model.rows import Rows, factors
+from .._threads import split, spread
+from .._typing import Floats
+from .table import Table, tails
+
+
+def hazard_ratios(posterior: Posterior, ci_prob: float) -> Table:
+    causes = posterior.model.design.causes.values()
+    keys = [(cause.name, c.label) for cause in causes for c in cause.coefficients]
+    draws = posterior.params[..., np.concatenate([cause.coef for cause in causes])]
+    with np.errstate(over="ignore"):
+        values = np.exp(np.quantile(draws, [0.5, *tails(ci_prob)], axis=(0, 1)))
+    index = pd.MultiIndex.from_tuples(keys, names=["cause", "term"])
+    return Table.of(
+        pd.DataFrame(values.T, index, ["median", "lower", "upper"]), "plot_hazard_ratios"
+    )
+
+
+def baseline_hazard(posterior: Posterior, times: Any, ci_prob: float) -> Table:
+    design, frames = posterior.model.design, []
+    time = (
+        np.linspace(design.clock.start, design.horizon, 101)[1:]
+        if times is None
+        else read_time_list(times)
+    )
+    values = factors(posterior.draws(2000))
+    for cause in design.causes.values():
+        for stratum, unit in zip(cause.strata, np.eye(len(cause.strata)), strict=True):
+            terms = cause.baseline_terms(time, np.tile(unit, (len(time), 1)))
+            rows = Rows(slots.EXPOSURE, np.zeros(len(time), np.intp), tuple(terms))
+            log_hazard = rows.slot(slots.OFFSET, values)
+            keys = {"cause": cause.name, "stratum": stratum, "time": time}
+            # With covariates at 0, far from the data, the mean can lie outside the interval.
+            levels = np.exp(np.quantile(log_hazard, [0.5, *tails(ci_prob)], axis=0))
+            frames.append(
+                pd.DataFrame(keys | dict(zip(("median", "lower", "upper"), levels, strict=True)))
+            )
+    return Table.of(
+        pd.concat(frames, ignore_index=True).dropna(axis=1, how="all"), "plot_baselines"
+    )
+
+
+def average(function: Callable[[Floats, np.random.Generator], Floats], draws: Floats) -> Floats:
+    """Average a function of the parameters over draws, holding only a few results at a time."""
+
+    def total(batch: range) -> Floats:
+        return sum(function(draws[i], np.random.default_rng(i)) for i in batch)  # type: ignore[return-value]
+
+    return np.sum(spread(total, split(len(draws), 4)), axis=0) / len(draws)
+
+
+def given_params(posterior: Posterior, method: Any) -> Callable[[Floats], Floats]:
+    """Return a function of the parameters that applies a `Shard` method to every subject."""
+    likelihood = posterior.pointwise
+    return lambda params: likelihood.by_subject(method, params, 1)
+
+
+def random_effects(posterior: Posterior, draws: Floats, values: Floats | None) -> Table:
+    """`values` are the draws of b, shape (chains, draws, subjects, q), if there are any."""
+    if values is not None:
+        mean, sd = values.mean(axis=(0, 1)), values.std(axis=(0, 1))
+    else:
+        sampler, means = posterior.effect_sampler, given_params(posterior, Shard.means)
+        mean = average(lambda params, _: means(params), draws)
+        sd = np.sqrt(average(lambda p, rng: (sampler.draw(p, rng) - mean) ** 2, draws))
+    labels, ids = posterior.model.design.effects.labels, posterior.model.study.ids
+    columns = pd.MultiIndex.from_product([["mean", "sd"], labels], names=[None, "effect"])
+    return Table.of(pd.DataFrame(np.hstack([mean, sd]), ids, columns), "plot_effects")
+
+
+def class_probabilities(posterior: Posterior, draws: Floats) -> pd.DataFrame:
+    if posterior.model.design.effects.is_continuous:
+        raise SpecificationError("Only a model with random_effects=Discrete(k) has classes.")
+    shares = given_params(posterior, Shard.shares)
+    frame = pd.DataFrame(
+        average(lambda params, _: shares(params), draws), posterior.model.study.ids
+    )
+    return frame.rename_axis(columns="point")
+
+
+def linear_predictor(posterior: Posterior, times: Any, draws: Floats) -> pd.DataFrame:
+    records, design = posterior.model.records, posterior.model.design
+    subject, time = np.arange(len(records.cohort)), records.outcomes.end
+    if times is not None:
+        grid = read_time_list(times)
+        subject, time = np.repeat(subject, len(grid)), np.tile(grid, len(subject))
+    predictors = []
+    for cause, rows in zip(
+        design.causes.values(), design.hazards(records.cohort, subject, time), strict=True
+    ):
+        predictors.append(
+            Rows(rows.kind, rows.unit, tuple(t for t in rows.terms if t.first in cause.coef))
+        )
+    means = given_params(posterior, Shard.means)
+
+    def evaluate(params: Floats, _: Any) -> Floats:
+        effects = means(params)
+        return np.array([rows.predictor(factors(params), effects) for rows in predictors])
+
+    index = pd.MultiIndex.from_arrays([records.cohort.ids[subject], pd.Index(time, name="time")])
+    return pd.DataFrame(average(evaluate, draws).T, index, pd.Index(design.causes, name="cause"))

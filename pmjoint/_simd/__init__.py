@@ -1,0 +1,1 @@
+"""Compilation, and a number type that holds sixteen subjects at once."""

@@ -1,0 +1,89 @@
+"""What users write to specify a marker."""
+
+from dataclasses import KW_ONLY, dataclass, fields
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from .._errors import SpecificationError, choose, few
+from .._terms.families import FAMILIES
+
+
+def _number_or_column(option: str, value: Any) -> float | str:
+    """Restate a marker's option as Python's own float or text."""
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    if isinstance(value, bool) or not isinstance(value, Real) or value != value:
+        raise SpecificationError(f"`{option}=` takes a number or a column's name, not {value!r}.")
+    # A float32 prints as the number that was meant, such as 0.1.
+    return float(str(value)) if isinstance(value, np.floating) else float(value)
+
+
+@dataclass(frozen=True)
+class Marker:
+    """A repeatedly measured marker.
+
+    Parameters
+    ----------
+    formula : str
+        The response and the fixed effects, such as "log(bili) ~ year + drug".
+    random : str
+        The random effects, with an intercept unless it says "0 +".
+    family : str
+        "normal", "student_t", "bernoulli", "binomial", "poisson", "negative_binomial", "gamma",
+        "beta" or "ordinal".
+    trials : int or str, optional
+        A binomial marker's number of trials, or the column that holds it.
+    offset : str, optional
+        An expression added to a count's linear predictor, such as "log(days)". Hazards do not
+        see it.
+    lower_limit, upper_limit : float or str, optional
+        A normal marker's detection limits, or the columns that hold them, in the units of its
+        column. A value at or beyond a limit is known only to be so.
+    correlation : "ar1", optional
+        Gives a normal marker's residuals the correlation exp(-gap / range).
+    """
+
+    formula: str
+    random: str = "1"
+    family: str = "normal"
+    _: KW_ONLY
+    trials: int | str | None = None
+    offset: str | None = None
+    lower_limit: float | str | None = None
+    upper_limit: float | str | None = None
+    correlation: str | None = None
+
+    def __post_init__(self) -> None:
+        family = choose(FAMILIES, self.family, "family")
+        if self.correlation is not None:
+            choose({"ar1": None}, self.correlation, "correlation")
+        for option in (field.name for field in fields(self) if field.kw_only):
+            if getattr(self, option) is not None and option not in family.options:
+                takers = [name for name, other in FAMILIES.items() if option in other.options]
+                raise SpecificationError(
+                    f"A {self.family} marker takes no `{option}=`. That is for {few(takers)}."
+                )
+        for option in ("trials", "offset", "lower_limit", "upper_limit"):
+            if (value := getattr(self, option)) is not None:
+                object.__setattr__(self, option, _number_or_column(option, value))
+        if isinstance(self.trials, float):
+            if not (self.trials >= 1 and self.trials.is_integer()):
+                raise SpecificationError(
+                    f"`trials=` must be a whole number, 1 or more, not {self.trials:g}."
+                )
+            object.__setattr__(self, "trials", int(self.trials))
+        if "trials" in family.options and self.trials is None:
+            raise SpecificationError(f"A {self.family} marker needs `trials=`.")
+        if self.has_limits and self.correlation:
+            raise SpecificationError(
+                "A marker can have detection limits or serial correlation, but not both. "
+                "A spline of time in `random=` also lets nearby values move together."
+            )
+
+    @property
+    def has_limits(self) -> bool:
+        return self.lower_limit is not None or self.upper_limit is not None

@@ -1,0 +1,40 @@
+"""Brings a file of an earlier format up to date. The fit keeps its meaning."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from .._model.scales import Scales
+from .format1 import upgrade_formula
+
+FORMAT = 2
+
+
+def upgrade(version: int, fields: dict[str, Any], tree: xr.DataTree) -> None:
+    """Change the model's JSON `fields`, and the tree's attributes, in place."""
+    if version == 1:
+        _from_format_1(fields, tree)
+
+
+def _from_format_1(fields: dict[str, Any], tree: xr.DataTree) -> None:
+    learned, time = fields["learned"], fields["names"]["time"]
+    points = fields.pop("points")
+    fields["random_effects"] = ["Discrete", {"points": points}] if points else ["normal", {}]
+    tree.attrs["exact_normal"] = tree.attrs.pop("brisk", 0)
+    # Format 1 had one meaning of delayed entry, and one scale for all of a marker's priors.
+    clock = learned["clock"]
+    clock |= {"population": "origin", "first_entry": 0.0, "duration": clock["typical"]}
+    for marker in learned["markers"].values():
+        location, spread, q = marker.pop("location"), marker.pop("spread"), len(marker["sizes"])
+        root = np.reshape(marker["root"], (len(marker["level"]),) * 2)
+        flat = np.linalg.solve(root, location * marker["level"])
+        scales = Scales(location, spread, spread, spread / 2, flat, np.full(q, spread / 2))
+        marker |= {"scales": scales._asdict(), "basis": np.eye(q)}
+    learned["clocks"] = []
+    for cause in learned["causes"].values():
+        cause |= {"start": 0.0, "ties": 0, "centring": [], "curves": []}
+    for part in (*learned["markers"].values(), *learned["causes"].values()):
+        part["formulas"] = {
+            role: upgrade_formula(state, role, time) for role, state in part["formulas"].items()
+        }
