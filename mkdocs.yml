@@ -23,6 +23,7 @@ nav:
   - likelihood.md
   - fitting.md
   - priors.md
+  - pymc.md
   - checking.md
   - prediction.md
   - saving.md

@@ -109,23 +109,23 @@ class Case:
             for s in self.subjects.drop_duplicates("id", keep="last").itertuples()
         ]
 
-    def _one(self, s, integrate):
-        v, hazards = VISITS[VISITS.id == s.id], self.hazards(s)
+    def log_event(self, s, b):
+        """Return log E(b), from the time at which the subject's hazards start."""
         causes = {"a": [0], "b": [1], "?": [0, 1], "none": []}[s.status]
         after = s.after if "event_after" in self.study and s.after >= 0 else None
+        total = oracle.log_event(self.hazards(s), b, s.end, causes, self.breaks, after)
+        return total - self.log_entry(s, b) if self.population == "entrants" else total
 
-        def joint(b):
-            event = oracle.log_event(hazards, b, s.end, causes, self.breaks, after)
-            return self.log_markers(v, b, s) + event
+    def log_entry(self, s, b):
+        entry = s.entry if "entry" in self.study else 0
+        return oracle.log_survival(self.hazards(s), b, entry, self.breaks)
 
-        def entered(b):
-            return oracle.log_survival(hazards, b, s.entry, self.breaks)
-
-        if "entry" not in self.study or not s.entry:
-            return integrate(joint)
-        if self.population == "origin":
-            return integrate(joint) - integrate(entered)
-        return integrate(lambda b: joint(b) - entered(b))
+    def _one(self, s, integrate):
+        v = VISITS[VISITS.id == s.id]
+        total = integrate(lambda b: self.log_markers(v, b, s) + self.log_event(s, b))
+        if self.population == "origin" and s.entry:
+            total -= integrate(lambda b: self.log_entry(s, b))
+        return total
 
 
 def association(term, function, label=None, breaks=()):

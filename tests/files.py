@@ -4,9 +4,9 @@ import json
 
 import numpy as np
 import xarray as xr
-from pmjoint._quadrature.rules import encode
 
 import pmjoint as pj
+from pmjoint._quadrature.rules import encode
 
 from .studies import fixed
 

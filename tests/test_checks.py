@@ -5,10 +5,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.text import Text
-from pmjoint._data.incidence import product_limit
 from scipy import special
 
 import pmjoint as pj
+from pmjoint._data.incidence import product_limit
 
 from .studies import LINE, MARKER_TRUTH, PBC, QUIET, TRUTH, WEIBULL, pbc_model, simulated
 

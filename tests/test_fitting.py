@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from pmjoint._report import tree
 from scipy import stats
 
 import pmjoint as pj
 from pmjoint._inference import accuracy, nuts, plan
+from pmjoint._report import tree
 
 from .studies import BILI, LINE, PBC, QUIET, SIMULATED, TRUTH, WEIBULL, pbc_model, simulated
 

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from pmjoint._storage.encoding import loads
-from pmjoint._storage.format1 import upgrade_formula
-from pmjoint._formula.formula import Formula
-from pmjoint._model.measurement import learn_measurement
-from pmjoint._formula.parsing import parse
 from scipy.interpolate import CubicSpline
 
 import pmjoint as pj
+from pmjoint._formula.formula import Formula
+from pmjoint._formula.parsing import parse
+from pmjoint._model.measurement import learn_measurement
+from pmjoint._storage.encoding import loads
+from pmjoint._storage.format1 import upgrade_formula
 
 from .studies import SIMULATED, fixed
 

@@ -3,9 +3,10 @@
 import numba
 import numpy as np
 import pytest
+from scipy import special
+
 from pmjoint._simd import lanes
 from pmjoint._simd.special import log_cdf, log_gamma, logistic
-from scipy import special
 
 
 @numba.njit

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from pmjoint._simd.lanes import log
-from pmjoint._simd.special import logistic
 from scipy import stats
 
 import pmjoint as pj
+from pmjoint._simd.lanes import log
+from pmjoint._simd.special import logistic
 from pmjoint._terms.families import FAMILIES, Family
 from pmjoint._terms.parameters import half_normal
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-from pmjoint._kernel.integral import integrate
-from pmjoint._check import scores
 from scipy import stats
 
 import pmjoint as pj
+from pmjoint._check import scores
+from pmjoint._kernel.integral import integrate
 
 from .studies import LINE, SIMULATED, TRUTH, WEIBULL, by_hand, fixed
 

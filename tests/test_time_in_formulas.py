@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+
+import pmjoint as pj
 from pmjoint._formula.breaks import find_breaks
 from pmjoint._formula.formula import Formula
 from pmjoint._formula.parsing import parse
-
-import pmjoint as pj
 
 from .studies import SIMULATED, fixed
 

@@ -11,7 +11,6 @@ import xarray as xr
 from .._errors import SpecificationError, few, suggest
 from .._inference.accuracy import Quadrature, measure
 from .._inference.bound import BoundModel
-from .._inference.diagnostics import Diagnostics
 from .._inference.posterior import Posterior, record_run, stuck_subjects
 from .._inference.sampling import Options, Run, sample
 from .._quadrature.rules import GaussHermite, decode, encode
@@ -98,7 +97,8 @@ def adopt(
         if "re" in posterior and not record["own_term"]:
             draws = Posterior(model, params, record)
             record["stuck_subjects"] = stuck_subjects(draws, posterior["re"].to_numpy())
-        record["other_problems"] = json.dumps(_check_others(original, built, root))
+        theirs = [v.name for v in root.free_RVs if v.name not in built.names]
+        record["other_variables"] = json.dumps(theirs)
     result.attrs = dict(idata.attrs) | record
     return result
 
@@ -193,16 +193,3 @@ def _integration_shift(
 
     stacked = draws.stack(sample=("chain", "draw")).isel(sample=chosen[::2])
     return max(shift.time, extra_shift(model, built, stacked, flat[chosen[::2]]))
-
-
-def _check_others(draws: xr.Dataset, built: "Built", root: "pm.Model") -> list[str]:
-    """Check the mixing of the user's own variables, unless they are as many as subjects' are."""
-    rows, columns = [], []
-    for variable in root.free_RVs:
-        if variable.name not in built.names and variable.name in draws:
-            values = draws[variable.name].transpose("chain", "draw", ...).to_numpy()
-            values = values.reshape(*values.shape[:2], -1)
-            if values.shape[2] <= 200:
-                rows += [variable.name] * values.shape[2]
-                columns.append(values.astype(float))
-    return Diagnostics.of(np.concatenate(columns, axis=2), rows, 0).problems if rows else []

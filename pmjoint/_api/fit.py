@@ -194,7 +194,7 @@ class Fit:
     @property
     def problems(self) -> list[str]:
         """The checks that failed, each with what to do. It is empty if all passed."""
-        return failed_checks(self._posterior)
+        return failed_checks(self._posterior, self._tree["posterior"].to_dataset())
 
     @property
     def notes(self) -> list[str]:

@@ -4,15 +4,20 @@ import json
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from .._errors import few
 from .._inference import influence
 from .._inference.accuracy import TOLERANCE
+from .._inference.diagnostics import Diagnostics
 from .._inference.laplace import describe_rivals
 from .._inference.posterior import Posterior
 
+_MOST_CHECKED = 200  # values of one variable
 
-def failed_checks(posterior: Posterior) -> list[str]:
+
+def failed_checks(posterior: Posterior, draws: xr.Dataset) -> list[str]:
+    """`draws` hold any variables that a user added to the PyMC model."""
     record, found = posterior.record, posterior.diagnostics.problems
     shift = record.get("integration_shift", 0.0)
     if record.get("interrupted"):
@@ -22,7 +27,7 @@ def failed_checks(posterior: Posterior) -> list[str]:
             f"A finer integration would move a posterior mean or sd by {shift:.2f} sd. Give "
             "a finer `integration=`, or use formulation='sampled'."
         )
-    found += json.loads(record.get("other_problems", "[]"))
+    found += _mixing(draws, json.loads(record.get("other_variables", "[]")))
     if rivals := json.loads(record.get("rival_modes", "[]")):
         found.append(describe_rivals(rivals))
     if stuck := record.get("stuck_subjects"):
@@ -31,6 +36,18 @@ def failed_checks(posterior: Posterior) -> list[str]:
             "one of several modes. Use formulation='marginal', which covers them all."
         )
     return found + [text for m in posterior.model.design.markers.values() for text in m.outliers]
+
+
+def _mixing(draws: xr.Dataset, names: list[str]) -> list[str]:
+    """Check these variables, unless they are as many as subjects' effects are."""
+    rows, columns = [], []
+    for name in (name for name in names if name in draws):
+        values = draws[name].transpose("chain", "draw", ...).to_numpy().astype(float)
+        values = values.reshape(*values.shape[:2], -1)
+        if values.shape[2] <= _MOST_CHECKED:
+            rows += [name] * values.shape[2]
+            columns.append(values)
+    return Diagnostics.of(np.concatenate(columns, axis=2), rows, 0).problems if rows else []
 
 
 def prior_influence(posterior: Posterior) -> pd.DataFrame:

@@ -10,6 +10,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
+from pytensor.graph import graph_replace
 
 from .._data.episodes import Histories
 from .._model import slots
@@ -71,8 +72,12 @@ class Conditional:
                     _by_row(y, b) - u, sigma, length, _by_row(self._gaps(marker)[row], b)
                 )
             else:
-                distribution = self._distribution(marker, row, u, b)
+                # PyMC derives a density only from a graph without other random variables.
+                arguments = [u, *self._dispersion(marker)]
+                dummies = [each.type() for each in arguments]
+                distribution = self._distribution(marker, row, dummies, b)
                 terms = pm.logp(distribution, _by_row(y, b).astype(distribution.dtype))
+                terms = graph_replace(terms, dict(zip(dummies, arguments, strict=True)))
             total = total[unit].inc(terms)
         return total
 
@@ -89,10 +94,10 @@ class Conditional:
             return serial_normal(
                 marker.name, u, sigma, length, self._gaps(marker), observed=values.y, dims=dims
             )
-        distribution = self._distribution(marker, row, u, b)
+        distribution = self._distribution(marker, row, [u, *self._dispersion(marker)], b)
         observed = values.y.astype(distribution.dtype)
         return pm.modelcontext(None).register_rv(
-            distribution, marker.name, observed=observed, dims=dims
+            distribution, marker.name, observed=observed, dims=(dims,)
         )
 
     def by_subject(self, terms: Tensor) -> Tensor:
@@ -118,11 +123,13 @@ class Conditional:
         values = self.records.values[marker.name]
         return marker.gaps(self.records.cohort, values.subject, values.time)
 
-    def _distribution(self, marker: MarkerModel, row: Ints, u: Tensor, b: Tensor) -> Tensor:
+    def _distribution(
+        self, marker: MarkerModel, row: Ints, arguments: list[Tensor], b: Tensor
+    ) -> Tensor:
+        """`arguments` are u, and then the family's variables."""
+        u, *dispersion = arguments
         cohort, values = self.records.cohort, self.records.values[marker.name].take(row)
-        distribution = marker.family.distribution(
-            pm, u, _by_row(values.trials, b), *self._dispersion(marker)
-        )
+        distribution = marker.family.distribution(pm, u, _by_row(values.trials, b), *dispersion)
         if not marker.spec.has_limits:
             return distribution
         limits = marker.response_limits(cohort, marker.frame(cohort).index.to_numpy()[row])

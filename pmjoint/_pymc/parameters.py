@@ -142,7 +142,7 @@ class ParameterBuilder:
             priors = [self.priors.coordinates[i] for i in members]
             is_whole = whole is not None and members == own
             is_row = key in self.design.layout.rows and key not in self.design.layout.variables
-            suffix = "gaps" if priors[0].is_gap else "rest" if len(groups) < 3 else key.lower()
+            suffix = "gaps" if priors[0].is_gap else "rest" if len(groups) == 1 else key.lower()
             label, dim = (
                 whole if whole and is_whole else (key if is_row else f"{name}_{suffix}", None)
             )

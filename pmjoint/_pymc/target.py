@@ -34,7 +34,7 @@ class _Unconstrained:
 
 
 class PymcTarget:
-    """`reported` are further variables to record, of which `baselines` need fewer draws."""
+    """`reported` are further variables to record; `baselines` need fewer draws."""
 
     def __init__(
         self, model: pm.Model, reported: list[str], baselines: list[str], effects: str
