@@ -11,10 +11,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import pandas as pd
 from gauntlet import time_import
-from models import MODELS
+from models import load, write
 
 import pmjoint as pj
 
@@ -24,7 +25,9 @@ WAYS = ("pm.sample", "fit(pymc_model=)")
 def run(way, name="pbc_competing", formulation="marginal"):
     import pymc as pm
 
-    began, model = time.perf_counter(), MODELS[name]()
+    with tempfile.TemporaryDirectory() as folder:
+        write(name, Path(folder))
+        began, model = time.perf_counter(), load(name, Path(folder))
     built = model.build(formulation)
     if way == "pm.sample":
         fit = pj.Fit(model, pm.sample(model=built, random_seed=1, progressbar=False))

@@ -84,7 +84,7 @@ def build(
         elif in_pytensor:
             terms, dims = Marginal(model, conditional, rule).log_likelihood(extra), _subjects(model)
             if extra is not None:
-                terms = pm.Deterministic(LOG_LIKELIHOOD, terms, dims=dims)
+                pm.Deterministic(LOG_LIKELIHOOD, terms, dims=dims)
             pm.Potential("marginal", terms, dims=dims)
         else:
             pm.Potential("marginal", _by_kernel(model, params, rule, entry_only=False))

@@ -41,7 +41,7 @@ class PymcTarget:
     ) -> None:
         if model.discrete_value_vars:
             raise SpecificationError(
-                f"NUTS cannot sample the discrete {few(v.name for v in model.discrete_value_vars)}. "
+                f"NUTS cannot sample discrete {few(v.name for v in model.discrete_value_vars)}. "
                 "Sum it out, or use `pm.sample` and then `Fit(model, idata)`."
             )
         stage("Compiling the PyMC model")
