@@ -8,11 +8,10 @@ from ._api.simulation import simulate_study
 from ._api.study import Study
 from ._api.validation import cross_validate
 from ._check.predictive import PredictiveCheck
-from ._check.scores import Scores
 from ._errors import ConvergenceWarning, DataError, SpecificationError
 from ._inference.maximum import MaximumLikelihood
 from ._quadrature.rules import GaussHermite, MonteCarlo, QuasiMonteCarlo
-from ._report.table import Table
+from ._report.table import Scores, Table
 from ._spec.effects import Discrete
 from ._spec.hazard import Hazard
 from ._spec.marker import Marker

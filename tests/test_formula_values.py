@@ -97,7 +97,7 @@ def test_a_value_at_its_limit_is_censored_in_any_precision(limit, dtype):
     y = pd.Series([0.1, 0.1001, 0.05, 0.7, 0.1, 0.3], dtype=dtype)
     cohort = study({"y": y, "narrow": np.float32(0.1), "wide": 0.1})._data.cohort
     marker = pj.Marker("y ~ 1", lower_limit=limit, upper_limit=0.7)
-    assert learn_measurement(marker, cohort).read(cohort).n.tolist() == [-1, 0, -1, 1, -1, 0]
+    assert learn_measurement(marker, cohort).read(cohort).side.tolist() == [-1, 0, -1, 1, -1, 0]
 
 
 def test_an_offset_keeps_the_centre_that_it_learned():

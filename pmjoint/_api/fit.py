@@ -25,7 +25,7 @@ from .._predict import landmarks, risks, trajectories
 from .._progress import logger, waiting
 from .._quadrature.rules import Integration
 from .._report import description, summaries, tree
-from .._report.table import Table
+from .._report.table import Scores, Table
 from .._storage import files
 from .._threads import CORES
 from .._typing import Floats, Seed
@@ -483,7 +483,7 @@ class Fit:
         horizon: Any,
         draws: int = 200,
         ci_prob: float = 0.95,
-    ) -> scores.Scores:
+    ) -> Scores:
         """Score the predicted risks of a study's subjects, by default those of the fit.
 
         `landmark` and `horizon` are times on the study's clock, or lists of them in pairs. The

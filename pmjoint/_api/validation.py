@@ -12,6 +12,7 @@ from .._check import scores
 from .._errors import ConvergenceWarning, check_count
 from .._inference.sampling import Options
 from .._progress import waiting
+from .._report.table import Scores
 from .._typing import Seed
 from .fit import Fit
 from .model import JointModel
@@ -33,7 +34,7 @@ def cross_validate(
     chains: int | None = None,
     cores: int | None = None,
     progressbar: bool = False,
-) -> scores.Scores:
+) -> Scores:
     """Score risks that were each predicted by a fit to the other folds of subjects.
 
     Each fold learns its own knots and prior scales. The folds hold even shares of each outcome,

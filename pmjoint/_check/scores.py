@@ -11,20 +11,11 @@ from .._errors import DataError, SpecificationError
 from .._inference.bound import BoundModel
 from .._model.design import Design, read_outcomes
 from .._predict import landmarks, risks
-from .._report.table import Table, tails
+from .._report.table import Scores, tails
 from .._threads import spread
 from .._typing import Floats, Ints
 
 _RESAMPLES = 200
-
-
-class Scores(Table):
-    """Scores by cause. `plot()` draws the calibration."""
-
-    @property
-    def calibration(self) -> pd.DataFrame:
-        """The `predicted` and `observed` risk in groups of subjects with similar predictions."""
-        return pd.DataFrame(self._extras["calibration"])
 
 
 class Predictions(NamedTuple):

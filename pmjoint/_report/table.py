@@ -63,3 +63,12 @@ def summarise(draws: Floats, ci_prob: float) -> dict[str, Floats]:
     # NumPy sorts with SIMD, after which its selection has nothing left to do.
     lower, upper = np.quantile(np.sort(draws, axis=0), tails(ci_prob), axis=0, overwrite_input=True)
     return {"mean": draws.mean(axis=0).ravel(), "lower": lower.ravel(), "upper": upper.ravel()}
+
+
+class Scores(Table):
+    """Scores by cause. `plot()` draws the calibration."""
+
+    @property
+    def calibration(self) -> pd.DataFrame:
+        """The `predicted` and `observed` risk in groups of subjects with similar predictions."""
+        return pd.DataFrame(self._extras["calibration"])
