@@ -40,6 +40,9 @@ class Effects(ABC):
 
     Its parameters end the parameter vector. They are functions of its coordinates, which have
     independent priors and end the vector of coordinates.
+
+    The parameters describe b. `scales` describes b*, where b = basis b*, so a kind whose
+    coordinates describe b itself takes its priors from `scales.in_users_units()`.
     """
 
     labels: list[str]

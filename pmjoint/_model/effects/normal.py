@@ -1,5 +1,6 @@
-"""Normal random effects, with any correlations."""
+"""Normal random effects: what every kind shares, and the kind with any correlations."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import combinations
@@ -22,7 +23,64 @@ _STANDARD = cache(gauss_hermite)
 
 
 @dataclass(frozen=True, eq=False)
-class NormalEffects(Effects):
+class AbstractNormalEffects(Effects):
+    """b ~ N(0, D), however D is parameterised. A subclass gives the parameters and coordinates."""
+
+    @abstractmethod
+    def covariance_index(self, size: int) -> Ints:
+        """Find D's sds, then its correlations by row, among `size` parameters. -1 stands for 0."""
+
+    def root(self, params: Floats) -> Floats:
+        """Return the Cholesky factor of D."""
+        spread = np.r_[params, 0.0][self.covariance_index(len(params))]
+        return spread[: self.q, None] * np.linalg.cholesky(
+            correlation_matrix(np, self.q, spread[self.q :])
+        )
+
+    def along(self, params: Floats, loadings: Floats) -> tuple[Floats, Floats]:
+        z, log_weights = _STANDARD((_MEAN_NODES,))
+        return z * np.linalg.norm(loadings @ self.root(params), axis=1), np.exp(log_weights)
+
+    def check(self, params: Floats) -> None:
+        try:
+            diagonal = np.diag(self.root(params))
+        except np.linalg.LinAlgError:
+            raise SpecificationError("The re_corr values are not a correlation matrix.") from None
+        if diagonal.min() <= 0:
+            raise SpecificationError("The re_sd values must be above 0.")
+
+    def sample(self, rng: np.random.Generator, params: Floats, size: int) -> Floats:
+        return rng.standard_normal((size, self.q)) @ self.root(params).T
+
+    def log_density(self, params: Floats, effects: Floats) -> Floats:
+        root = self.root(params)
+        squares = (np.linalg.solve(root, effects.T) ** 2).sum(axis=0)
+        return -0.5 * (squares + self.q * np.log(2 * np.pi)) - np.log(np.diag(root)).sum()
+
+    def rule(self, integration: Integration, rank: int) -> Rule:
+        nodes = integration.place(self.q, rank)
+        if nodes.tolerance:
+            return Rule(lambda params: nodes)
+        z = nodes.points[..., 0]
+
+        def pullback(params: Floats, bar: Floats) -> Floats:
+            by_root, gradient = bar[:, 1:].T @ z, np.zeros(len(params))
+            for j, i in enumerate(self.covariance_index(len(params))):
+                if i < 0:
+                    continue
+                step = np.zeros(len(params))
+                step[i] = 1e-6 * (params[i] if j < self.q else 1)
+                change = self.root(params + step) - self.root(params - step)
+                gradient[i] = (by_root * change).sum() / (2 * step[i])
+            return gradient
+
+        return Rule(
+            lambda params: nodes._replace(points=in_every_lane(z @ self.root(params).T)), pullback
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class NormalEffects(AbstractNormalEffects):
     """b ~ N(0, D). Its coordinates are the sds of b*, and its partial correlations in a C-vine."""
 
     @property
@@ -112,54 +170,6 @@ class NormalEffects(Effects):
 
     def covariance_index(self, size: int) -> Ints:
         return np.arange(size - self.q * (self.q + 1) // 2, size)
-
-    def root(self, params: Floats) -> Floats:
-        """Return the Cholesky factor of D."""
-        spread = np.r_[params, 0.0][self.covariance_index(len(params))]
-        return spread[: self.q, None] * np.linalg.cholesky(
-            correlation_matrix(np, self.q, spread[self.q :])
-        )
-
-    def along(self, params: Floats, loadings: Floats) -> tuple[Floats, Floats]:
-        z, log_weights = _STANDARD((_MEAN_NODES,))
-        return z * np.linalg.norm(loadings @ self.root(params), axis=1), np.exp(log_weights)
-
-    def check(self, params: Floats) -> None:
-        try:
-            diagonal = np.diag(self.root(params))
-        except np.linalg.LinAlgError:
-            raise SpecificationError("The re_corr values are not a correlation matrix.") from None
-        if diagonal.min() <= 0:
-            raise SpecificationError("The re_sd values must be above 0.")
-
-    def sample(self, rng: np.random.Generator, params: Floats, size: int) -> Floats:
-        return rng.standard_normal((size, self.q)) @ self.root(params).T
-
-    def log_density(self, params: Floats, effects: Floats) -> Floats:
-        root = self.root(params)
-        squares = (np.linalg.solve(root, effects.T) ** 2).sum(axis=0)
-        return -0.5 * (squares + self.q * np.log(2 * np.pi)) - np.log(np.diag(root)).sum()
-
-    def rule(self, integration: Integration, rank: int) -> Rule:
-        nodes = integration.place(self.q, rank)
-        if nodes.tolerance:
-            return Rule(lambda params: nodes)
-        z = nodes.points[..., 0]
-
-        def pullback(params: Floats, bar: Floats) -> Floats:
-            by_root, gradient = bar[:, 1:].T @ z, np.zeros(len(params))
-            for j, i in enumerate(self.covariance_index(len(params))):
-                if i < 0:
-                    continue
-                step = np.zeros(len(params))
-                step[i] = 1e-6 * (params[i] if j < self.q else 1)
-                change = self.root(params + step) - self.root(params - step)
-                gradient[i] = (by_root * change).sum() / (2 * step[i])
-            return gradient
-
-        return Rule(
-            lambda params: nodes._replace(points=in_every_lane(z @ self.root(params).T)), pullback
-        )
 
 
 def correlation_matrix(xp: Any, q: int, correlations: Any) -> Any:
