@@ -91,6 +91,19 @@ def unwhiten(
     is standardised given the scale, which removes the funnel between the two.
 
     If `bar` is not empty, return the gradient by z of the log Jacobian plus bar'x instead of x.
+
+    Here x = origin + matrix y, and y = z but for the smoothed coefficients. One with evidence
+    (d, e) and log scale s = origin[parent] + matrix[parent, parent] z[parent] has
+
+        prior = exp(-2 s),    sd^2 = 1 / (d + prior),    y = e sd^2 + z sd
+
+    and adds log sd to the log Jacobian, which omits the constant log |matrix|. With L for the
+    log Jacobian plus bar'x, dL/dy = matrix' bar, and
+
+        dL/dz = sd dL/dy
+        by_log_sd = 1 + (2 e sd^2 + z sd) dL/dy
+
+    Since d(log sd)/ds = prior sd^2, z[parent] gains by_log_sd prior sd^2 matrix[parent, parent].
     """
     size, log_jacobian = len(origin), 0.0
     inner, out = np.empty(size), np.empty(len(z))

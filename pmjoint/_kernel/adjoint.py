@@ -1,9 +1,40 @@
-"""Derivatives of the computed log integral by the rows, h and P.
+"""Derivatives of the computed log integral L by the rows, h and P.
 
-With the nodes held still, they are means under the rule. Adaptive nodes also move with the mode
-and the curvature, and those terms are included. They vanish for an exact rule, but keep value
-and gradient in step for a coarse one, and for the single node of the sampled formulation. Only
-the turning of the axes in `rotate` is not differentiated.
+Row j has the predictor u_j = c_j + a_j'b. With nodes z_i and weights w_i,
+
+    F(b) = h'b - b'Pb / 2 + sum_j g_j(u_j)
+    L = log |B| + log sum_i w_i exp F(m + B z_i)
+
+where m is the mode of F, and B B' is the inverse of the curvature there, H = P + sum_j k_j a_j a_j'
+with k_j = -g_j''. Let s_j = B'a_j, and let E be the mean under the nodes' shares of the sum.
+
+1. With m and B held still, the derivatives are means:
+
+       dL/dc_j = E g_j'    dL/da_j = E g_j' b    dL/dh = E b    dL/dP = -E b b' / 2
+
+2. The nodes move with m and B. `_node_movement` gives v = B' dL/dm, and S, for which
+   dL/dH = -B S B' / 2. So dL/dP gains that, dL/da_j gains -k_j B S s_j, and
+   dL/dk_j = -s_j'S s_j / 2. As k_j depends on c_j + a_j'm, t_j = dL/dk_j dk_j/du is added to
+   dL/dc_j, t_j m to dL/da_j, and t_j s_j to v.
+
+3. The mode solves G = h - P m + sum_j g_j' a_j = 0. By the implicit function theorem,
+   dm = B B' dG, where dG is taken with m held still. So L gains (B v)'dG, with
+
+       dG = dh - dP m + sum_j (g_j' da_j + a_j dg_j'),    dg_j' = -k_j (dc_j + m'da_j)
+
+In all, with g_j' and k_j at the mode unless under E, and e = B (E z + v):
+
+    dL/dc_j = E g_j' + t_j - k_j s_j'v
+    dL/da_j = m dL/dc_j + B (E g_j' z - k_j S s_j + g_j' v)
+    dL/dh = m + e
+    dL/dP = -(B (E z z' + S) B' + m m' + m e' + e m') / 2
+
+A family's own parameter p has dL/dp = E dg_j/dp + dL/dk_j dk_j/dp + s_j'v dg_j'/dp.
+
+Steps 2 and 3 vanish for an exact rule, but keep value and gradient in step for a coarse one, and
+for the single node of the sampled formulation. Fixed nodes have m = 0 and B = I, and skip them.
+The z_i count as constants, so neither the turning of the axes in `rotate` nor the placing of
+nodes around further modes is differentiated.
 """
 
 from .._model.slots import EXPOSURE, FIRST, FORECAST, LOADING, OFFSET, SECOND
@@ -19,7 +50,15 @@ from .placement import density
 def _node_movement(
     work: Work, q: int, r: int, count: int, rotated: bool, by_mode: Table, by_scale: Table
 ) -> None:
-    """Write the derivative by the mode (in z), and S: that by the curvature is -B S B' / 2."""
+    """Write v in `by_mode`, shape (q,), and S in `by_scale`, shape (q, q).
+
+    The gradient of F in z is f = linear - quadratic z + sum_j g_j' s_j, and v = E f.
+
+    A change dB = B X changes L by the sum of X * M, with M = I + E f z', whose I is from log |B|.
+    Since B'H B = I, X + X' = -B' dH B. So dL = -tr(S B' dH B) / 2, where S mirrors the upper
+    triangle of M if X is upper triangular, and is (M + M') / 2 if X is symmetric, as it is taken
+    to be after a rotation. Past the first r axes z is 0, and the I in S supplies its variance.
+    """
     moments, expected = work.moments, work.expected
     for a in range(q):
         total = work.linear[a]
@@ -58,7 +97,19 @@ def differentiate(
     shift_bar: Table,
     precision_bar: Table,
 ) -> None:
-    """Write the derivatives by the first `count` rows, by h and by P."""
+    """Write the derivatives by the first `count` rows, by h and by P.
+
+    They go in `work.rows_bar`, `shift_bar` (q,) and `precision_bar` (q, q). A family's loadings
+    are data, and get none. `work.expected` is overwritten. In the module's notation:
+
+    by_mode : v, the derivative by the mode in units of z
+    by_scale : S, and at the end S + E z z'
+    by_curve : dL/dk_j, kept in `work.at_node` between the two passes over the rows
+    third : dk_j/du, which for an exposure is k_j
+    by_slope : s_j'v, the derivative by g_j' at the mode
+    by_offset : dL/dc_j
+    in_z : what B multiplies in dL/da_j, and at the end e
+    """
     rows, bar, u, s, expected = work.rows, work.rows_bar, work.u, work.s, work.expected
     by_scale = part(work.scratch, q * q, q)
     by_mode, in_z = part(by_scale, q * q, 1), part(by_scale, q * q + q, 1)

@@ -80,7 +80,19 @@ def contract(
     rows: Table,
     weight: Lanes,
 ) -> None:
-    """Add `weight` times the derivative by each term's coefficient: the adjoint of `expand`."""
+    """Add `weight` times the derivative by each term's coefficient: the adjoint of `expand`.
+
+    Term t adds its coefficient k_t times a column x_t to one slot of each row j, so
+
+        dL/dk_t = sum_j rows_bar[j, slot] x_jt
+
+    A static column comes out of the sum, so `rows_bar` is summed, in place, into each top row.
+
+    A pooled row depends on its varying terms only through WEIGHT exp(OFFSET), which is
+    exp(OFFSET) sum_j pooled_j. As pooled_j is proportional to exp(k_t x_jt), those terms have
+
+        dL/dk_t = dL/dOFFSET sum_j pooled_j x_jt / WEIGHT
+    """
     static = part(data, extent[-1, 0], 1)
     for g in range(len(groups)):
         top, count = first[g], first[g + 1] - first[g]

@@ -46,7 +46,18 @@ def prior_precision(spread: Floats, q: int, out: Table, scratch: Table) -> Lanes
 def prior_gradient(
     spread: Floats, q: int, prior: Table, bar: Table, weight: Lanes, scratch: Table, out: Floats
 ) -> None:
-    """Add the derivatives by the sds and correlations, given `bar`, those by D^-1."""
+    """Add the derivatives by the sds and correlations, given `bar`, those by D^-1.
+
+    `prior` is D^-1, and L also holds -log |D| / 2, `weight` times. As d(D^-1) = -D^-1 dD D^-1,
+
+        G = dL/dD = -D^-1 bar D^-1 - weight D^-1 / 2
+
+    and `by_covariance` is 2 G_ij. With D_ij = sd_i sd_j r_ij and r_ii = 1,
+
+        dL/dsd_i = sum_j 2 G_ij sd_j r_ij,    dL/dr_ij = 2 G_ij sd_i sd_j
+
+    `bar` is overwritten.
+    """
     sandwich(prior, bar, bar, scratch, q, 0.0)
     pair = q
     for i in range(q):
@@ -74,6 +85,18 @@ def _decorrelate(rows: Table, top: int, end: int, low: int, high: int) -> None:
 
 @routine
 def _decorrelate_gradient(rows: Table, bar: Table, top: int, end: int, low: int, high: int) -> None:
+    """Turn derivatives by the innovations into those by the rows, and restore each c and a.
+
+    With x = (c, a) and rho = exp(-VALUE / range), `_decorrelate` makes y_j = x_j - rho x_(j-1),
+    whose sd is s = sd sqrt(1 - rho^2). With rho_j for the rho of row j,
+
+        dL/drho = -dL/ds s rho / (1 - rho^2) - x_(j-1)' dL/dy_j
+        dL/drange = dL/drho rho VALUE / range^2
+        dL/dsd = dL/ds sqrt(1 - rho^2)
+        dL/dx_j = dL/dy_j - rho_(j+1) dL/dy_(j+1)
+
+    The last is taken for c alone, since a marker's loadings are data.
+    """
     for j in range(top + 1, end):
         gap = rows[j, VALUE] / rows[j, SECOND]
         rho = exp(-gap)
@@ -130,7 +153,20 @@ def collapse(work: Work, q: int, first: Ints, groups: Ints) -> Lanes:
 def collapse_gradient(
     work: Work, first: Ints, groups: Ints, shift_bar: Table, precision_bar: Table
 ) -> None:
-    """Write the derivatives by the normal and event rows, given those by h and P."""
+    """Write the derivatives by the normal and event rows, given those by h and P.
+
+    An event of weight w adds w c to the constant and w a to h, so dL/dc = w and dL/da = w dL/dh.
+
+    A normal row for n values, with tau = w / sd^2, adds -tau c^2 / 2 - w n log(sd) to the
+    constant, -tau c a to h, and tau a a' to P. With fitted = a' dL/dh and spread = a' dL/dP a,
+
+        dL/dc = -tau (c + fitted)
+        dL/da = tau (2 dL/dP a - c dL/dh)
+        dL/dsd = (tau (c^2 + 2 c fitted - 2 spread) - w n) / sd
+
+    For an exact rule, the inner bracket of the last is the mean squared residual, E (c + a'b)^2.
+    A family's normaliser is in the constant, so its derivatives are added as they are.
+    """
     rows, bar = work.rows, work.rows_bar
     for g in range(len(groups)):
         kind, low, high = groups[g, KIND], groups[g, LOW], groups[g, HIGH]

@@ -14,6 +14,17 @@ def correlate(values: Floats, q: int, bar: Floats) -> Floats:
     """Turn the partial correlations that end `values` into correlations, in a copy.
 
     If `bar` is not empty, turn those derivatives by the result into ones by `values` instead.
+
+    The correlations are R = C C', where C is `root`. With l for `left`, p_ij for the partial
+    correlation of i < j, and rest = sqrt(1 - p_ij^2), row j of C uses up a length of 1:
+
+        l_j0 = 1,    C_ji = p_ij l_ji,    l_j(i+1) = rest l_ji,    C_jj = l_jj
+
+    The gradient goes back along each row, from dL/dl_jj = dL/dC_jj:
+
+        by_root = dL/dC_ji = sum over k != j of dL/dR_jk C_ki
+        dL/dp_ij = l_ji (dL/dC_ji - dL/dl_j(i+1) p_ij / rest)
+        by_left = dL/dl_ji = dL/dC_ji p_ij + dL/dl_j(i+1) rest
     """
     start = len(values) - q * (q - 1) // 2
     out, root, left = np.empty(len(values)), np.empty((q, q)), np.empty((q, q))
