@@ -10,7 +10,7 @@ from scipy import special
 import pmjoint as pj
 from pmjoint._data.incidence import product_limit
 
-from .studies import LINE, MARKER_TRUTH, PBC, QUIET, TRUTH, WEIBULL, pbc_model, simulated
+from .studies import LINE, MARKER_TRUTH, PBC, QUIET, TRUTH, WEIBULL, fixed, pbc_model, simulated
 
 pytestmark = pytest.mark.filterwarnings("ignore:Estimated shape parameter")
 
@@ -145,11 +145,22 @@ def test_reports_agree_with_the_draws(marginal):
 def test_event_residuals_of_the_right_model(curved):
     martingale, cox_snell = curved[0].residuals("martingale"), curved[0].residuals("cox_snell")
     assert martingale.groupby("cause")["residual"].sum().abs().max() < 3
-    assert (cox_snell["event"] - cox_snell["residual"]).tolist() == pytest.approx(
-        martingale["residual"].tolist()
-    )
     grids, curves = cox_snell._extras["grids"], cox_snell._extras["curves"]
     assert curves.mean(axis=0)[:, 20] == pytest.approx(grids[:, 20], rel=0.2)
+
+
+def test_event_residuals_of_constant_hazards_by_hand():
+    study, rates = simulated(30), {"a": 0.05, "b": 0.2}
+    model = pj.JointModel(study, LINE, dict.fromkeys(rates, pj.Hazard("1", "constant")))
+    fit = fixed(model, MARKER_TRUTH | {f"{k}_log_rate": np.log(v) for k, v in rates.items()})
+    martingale, cox_snell = fit.residuals("martingale"), fit.residuals("cox_snell")
+    for cause, rate in rates.items():
+        cumulative = rate * study.subjects["follow_up"]
+        event = study.subjects["status"] == cause
+        for found, expected in [(cox_snell, cumulative), (martingale, event - cumulative)]:
+            assert found["residual"][found["cause"] == cause].tolist() == pytest.approx(
+                expected.tolist()
+            )
 
 
 def test_a_simulated_study_keeps_the_design(competing, marginal):

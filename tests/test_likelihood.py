@@ -8,6 +8,7 @@ from scipy import special, stats
 import pmjoint as pj
 from pmjoint._inference.plan import Plan
 
+from . import oracle
 from .cases import CASES, SUBJECTS, VISITS, normal
 from .studies import BILI, PBC, pbc_model
 
@@ -157,13 +158,20 @@ def test_the_integration_table_settles_and_names_the_worst_subject(competing, ma
     assert table["worst_error"].iloc[2:].is_monotonic_decreasing
 
 
-def test_the_integrand_is_the_sum_of_its_terms():
-    case = CASES["constant"]
-    table = case.model().integrand(case.truth, 0)
-    assert table["product"].tolist() == pytest.approx(
-        table[["markers", "event", "prior"]].sum(axis=1).tolist()
-    )
-    assert table["markers"].idxmax() > table["prior"].idxmax()  # this subject's values run high
+def test_the_integrand_is_the_one_written_by_hand():
+    case, s = CASES["constant"], next(SUBJECTS.itertuples())
+    visits, covariance = VISITS[VISITS.id == s.id], oracle.covariance(case.truth)
+    table = case.model().integrand(case.truth, s.id)
+    grid, terms = oracle.grid(lambda b: normal(visits, b, s) + case.log_event(s, b), covariance)
+    slope = special.softmax(terms) @ grid[:, 1]  # the other effect is held at its mean
+    b = np.c_[table.index, np.full(len(table), slope)]
+    expected = {
+        "markers": normal(visits, b, s),
+        "event": case.log_event(s, b),
+        "prior": stats.multivariate_normal.logpdf(b, cov=covariance),
+    }
+    for name, values in (expected | {"product": sum(expected.values())}).items():
+        assert table[name].tolist() == pytest.approx(values, rel=1e-4, abs=1e-3)
 
 
 def test_too_large_a_grid_is_refused_at_once():

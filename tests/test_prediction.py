@@ -153,13 +153,27 @@ def test_alone_in_a_batch_or_reordered(marginal, method):
     assert predict(THEIRS.merge(ALIVE), None) == pytest.approx(batch, abs=1e-12)
 
 
-def test_risks_rise_and_add_up_far_into_the_future(marginal):
+def test_risks_start_at_zero_and_rise_far_into_the_future(marginal):
     risks = marginal.predict_risk(
         THEIRS, ALIVE, landmark=4, times=[4, 5, 10, 14, 20, 50], draws=10, return_draws=True
     )
     assert (risks.sel(cause=["dead", "transplanted"]).diff("time") >= 0).all()
-    assert risks.sum("cause").to_numpy() == pytest.approx(1)
     assert (risks.sel(cause="event-free", time=4) == 1).all()
+
+
+def test_risks_far_into_the_future_match_a_closed_form():
+    # Both hazards are constant and share exp(0.7 b0), so the causes keep the ratio of their rates.
+    hazards, times = dict.fromkeys("ab", pj.Hazard("shared(y)", "constant")), np.array([5, 20, 200])
+    study = pj.Study(cases.VISITS, cases.SUBJECTS, **cases.STUDY)
+    params = {"y_coef[Intercept]": 1.0, "y_sigma": 0.4, "re_sd[y:Intercept]": 0.9}
+    for cause, rate in [("a", 0.05), ("b", 0.15)]:
+        params |= {f"{cause}_log_rate": np.log(rate), f"{cause}_coef[shared(y)[Intercept]]": 0.7}
+    fit = fixed(pj.JointModel(study, {"y": "y ~ 1"}, hazards), params)
+    risks = fit.predict_risk(None, pd.DataFrame({"id": [0]}), landmark=0, times=times)
+    b = np.linspace(-8, 8, 401)
+    free = np.exp(-0.2 * times[:, None] * np.exp(0.7 * b)) @ special.softmax(-0.5 * (b / 0.9) ** 2)
+    for cause, expected in [("a", (1 - free) / 4), ("b", (1 - free) * 0.75), ("event-free", free)]:
+        assert risks["mean"][risks["cause"] == cause].tolist() == pytest.approx(expected, abs=0.002)
 
 
 def test_a_risk_that_no_rule_settles_says_so(marginal):

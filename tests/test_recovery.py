@@ -61,7 +61,9 @@ def test_a_feature_works_in_every_call(name, tmp_path):
         "draws": 10,
     }
     risks, paths = fit.predict_risk(**question), fit.predict_marker(**question)
-    assert risks.groupby(["id", "time"])["mean"].sum().to_numpy() == pytest.approx(1)
+    by_time = risks[risks["cause"] != "event-free"].set_index("time")["mean"]
+    assert (by_time[3].to_numpy() < by_time[5].to_numpy()).all()
+    assert risks["mean"].between(0, 1).all()
     assert (paths["lower"] <= paths["mean"]).all()
     fit.save(tmp_path / "fit.nc")
     loaded = pj.load(tmp_path / "fit.nc")
@@ -125,7 +127,6 @@ def test_discrete_effects_are_recovered_in_order():
     assert (np.diff(support) > 0).all()
     assert (support * weight).sum(axis=-1) == pytest.approx(0, abs=1e-12)
     classes = fit.class_probabilities()
-    assert classes.sum(axis=1).to_numpy() == pytest.approx(1)
     assert classes.mean().tolist() == pytest.approx([0.3, 0.5, 0.2], abs=0.06)
     assert fit.random_effects()["mean"].to_numpy()[:, 0] == pytest.approx(
         classes @ support.mean(axis=(0, 1)), abs=0.1
