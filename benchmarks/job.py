@@ -23,7 +23,7 @@ def fit(name, folder, formulation):
     nuts.library()  # as `fit` does; here, so that it counts as import time
     imported = time.perf_counter() - began
     result = models.load(name, folder).fit(formulation, **models.QUIET)
-    checks, sampling = result._diagnostics, result._tree.attrs["sampling_seconds"]
+    checks, sampling = result._posterior.diagnostics, result._tree.attrs["sampling_seconds"]
     main = ["_baseline" not in row for row in checks.rows]
     return {
         "used": result.formulation,

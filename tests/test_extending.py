@@ -29,6 +29,12 @@ def plain():
     return small().fit(**QUIET)
 
 
+def as_draws_of(built, posterior):
+    constants = {v.name: v.get_value() for v in built.data_vars}
+    constants = {name: xr.DataArray(np.squeeze(value)) for name, value in constants.items()}
+    return xr.DataTree.from_dict({"posterior": posterior, "constant_data": xr.Dataset(constants)})
+
+
 def assert_agree(fit, other, limit=0.2):
     assert ((fit.params - other.params) / other.summary()["sd"]).abs().max() < limit
     assert (fit.summary()["sd"] / other.summary()["sd"] - 1).abs().max() < limit
@@ -50,7 +56,7 @@ def test_pm_sample_at_its_defaults_makes_a_whole_fit(formulation, tmp_path):
     assert again.score(landmark=2, horizon=5)["auc"].item() == pytest.approx(
         ours.score(landmark=2, horizon=5)["auc"].item(), abs=0.01
     )
-    with pytest.raises(pj.SpecificationError, match="Build it again"):
+    with pytest.raises(pj.SpecificationError, match="is not here"):
         again.extend()
 
 
@@ -105,14 +111,65 @@ def test_a_users_potential_in_sampled_effects_is_noticed(plain):
     model = small()
     with model.build("sampled") as built:
         pm.Deterministic("highest", built["re"].max())
-    draws = xr.DataTree.from_dict({"posterior": plain.idata["posterior"].to_dataset()})
+    draws = as_draws_of(built, plain.idata["posterior"].to_dataset())
     assert pj.Fit(model, draws).loo().elpd == pytest.approx(plain.loo().elpd, abs=0.01)
     with built:
         pm.Potential("pull", -(built["re"] ** 2).sum())
+    model.build("sampled")  # a later build, without the term, is not taken for this one
     fit = pj.Fit(model, draws)
     assert fit.random_effects().equals(plain.random_effects())
     with pytest.raises(pj.SpecificationError, match="a term of yours"):
         fit.loo()
+
+
+def test_a_model_or_its_draws_are_traced_to_their_own_build(plain):
+    model, posterior = small(), plain.idata["posterior"].to_dataset().drop_vars("re")
+    coarse, fine = (model.build("marginal", integration=pj.GaussHermite(n)) for n in (3, 15))
+    for built, nodes in ((coarse, 3), (fine, 15)):
+        assert pj.Fit(model, as_draws_of(built, posterior)).integration.nodes == nodes
+    other = model.with_study(model.study.select(model.study.ids[::2]))
+    with pytest.raises(pj.SpecificationError, match="from this model's `build`"):
+        model.fit(pymc_model=other.build("marginal"))
+    with pm.Model() as twice:
+        model.build("marginal", name="a"), model.build("marginal", name="b")
+    with pytest.raises(pj.SpecificationError, match="Say which"):
+        model.fit(pymc_model=twice)
+
+    draws = as_draws_of(pm.do(fine, {"bili_sigma": 0.4}), posterior.drop_vars("bili_sigma"))
+    assert pj.Fit(model, draws).params["bili_sigma"] == pytest.approx(0.4)
+    with pytest.raises(pj.SpecificationError, match="is not here"):
+        pj.Fit(model, draws).extend()
+
+
+def test_a_term_that_is_switched_off_by_pm_do_changes_nothing(plain):
+    model = small()
+    with pm.Model() as built:
+        weight = pm.Normal("weight")
+        model.build("marginal", extra=lambda re: weight * re[..., 0])
+    fit = model.fit(pymc_model=pm.do(built, {"weight": 0.0}), **QUIET)
+    assert_agree(fit, plain)
+    assert fit.loo().elpd == pytest.approx(plain.loo().elpd, abs=1.5)
+
+
+def test_pymc_computes_the_markers_likelihood_of_sampled_draws(plain):
+    posterior = plain.idata["posterior"].to_dataset().isel(chain=[0], draw=[0])
+    draws = xr.DataTree.from_dict({"posterior": posterior})
+    pm.compute_log_likelihood(draws, model=small().build("sampled"), progressbar=False)
+    draw = posterior.squeeze(["chain", "draw"])
+    mean = draw["bili_coef"].values @ [np.ones(len(VISITS)), VISITS["year"]]
+    mean += draw["re"].sel(subject=VISITS["id"].values).values[:, 0]
+    expected = stats.norm.logpdf(np.log(VISITS["bili"]), mean, draw["bili_sigma"].item()).sum()
+    assert draws["log_likelihood"]["bili"].sum().item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("key", ["re_corr", "bili_sigma", ALPHA])
+def test_a_number_can_be_fixed_where_an_sd_is_uncertain(key):
+    study = pj.Study(*(table[table["id"] <= 40] for table in (VISITS, SUBJECTS)), **PBC)
+    markers = {"bili": pj.Marker("log(bili) ~ year", random="year")}
+    hazards = {"event": pj.Hazard("value(bili)", "constant", ["dead", "transplanted"])}
+    fit = pj.JointModel(study, markers, hazards, {key: 0.4}).fit(**QUIET)
+    assert fit.params.filter(like=key).item() == pytest.approx(0.4)
+    assert not fit.problems
 
 
 def test_draws_from_elsewhere_are_checked(plain):

@@ -89,7 +89,7 @@ def test_a_change_to_any_compiled_file_compiles_again(tmp_path):
     assert "Compiling" not in python("-c", STALE, cwd=tmp_path).stderr
     # One file that the kernel calls, and one that only families do. Neither is cached itself.
     for name, old, new in [
-        ("nodes.py", "    return result\n", "    return result + 1.0\n"),
+        ("_kernel/nodes.py", "    return result\n", "    return result + 1.0\n"),
         ("special.py", "series - log(product)", "series - log(product) - 100.0"),
     ]:
         (path,) = tmp_path.glob(f"pmjoint/**/{name}")

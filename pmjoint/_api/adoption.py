@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,19 +25,34 @@ if TYPE_CHECKING:
     from .._pymc.build import Built
 
 
+def constants_of(source: "xr.DataTree | pm.Model") -> dict[str, Floats]:
+    """Return the values of a PyMC model's data, which include those that `pm.do` set."""
+    if isinstance(source, xr.DataTree):
+        found: Any = source["constant_data"].data_vars if "constant_data" in source.children else {}
+        return {str(name): values.to_numpy() for name, values in found.items()}
+    from pymc.backends.arviz import find_constants
+
+    return dict(find_constants(source))
+
+
 def find_build(
-    model: BoundModel, builds: Sequence["Built"], names: Iterable[Any], name: str | None
+    builds: Sequence["Built"], constants: Mapping[str, Floats], name: str | None
 ) -> "Built | None":
-    """Return the latest build whose variables are all among `names`, under any prefix or `name`."""
-    names = set(names)
-    for built in reversed(builds):
-        wanted = {built.prefix + each for each in model.design.layout.variables}
-        # These two tell the formulations, and a term of the user's, apart.
-        signs = {f"{built.prefix}re", f"{built.prefix}log_likelihood_by_subject"}
-        fits = wanted <= names and signs & names == signs & built.names
-        if fits and (name is None or built.prefix.removesuffix("::") == name):
-            return built
-    return None
+    """Return the build whose key is among the `constants`."""
+    found = {
+        built.prefix.removesuffix("::"): built
+        for built in builds
+        if np.any(constants.get(f"{built.prefix}build_key") == built.key)
+    }
+    if name is None and len(found) > 1:
+        raise SpecificationError(f"This model was built as {few(found)}. Say which with `name=`.")
+    return next(iter(found.values()), None) if name is None else found.get(name)
+
+
+def sampled_model(built: "Built", idata: xr.DataTree) -> "pm.Model | None":
+    """Return the build's PyMC model, unless the draws are of a changed copy, as from `pm.do`."""
+    is_copy = any(v.name not in idata["posterior"] for v in built.root.free_RVs)
+    return None if is_copy else built.root
 
 
 def sample_pymc_model(
@@ -66,13 +81,14 @@ def adopt(
     root: "pm.Model | None",
     name: str | None,
 ) -> xr.DataTree:
-    """Return a copy of a sampler's tree with this model's names, and a record of its checks."""
+    """Return a copy of a sampler's tree with this model's names, and a record of its checks.
+
+    `root` is the PyMC model that was sampled, if that is known.
+    """
     prefix = built.prefix if built else f"{name}::" if name else ""
     result = idata.copy()
     original = result["posterior"].to_dataset()
-    constants = (
-        result["constant_data"].to_dataset() if "constant_data" in result.children else xr.Dataset()
-    )
+    constants = ({} if root is None else constants_of(root)) | constants_of(idata)
     posterior = _own_names(model, original, constants, prefix)
     if "log_likelihood" in result.children:
         # PyMC's holds the markers alone, so ArviZ must not take it for the subjects' likelihood.
@@ -89,22 +105,32 @@ def adopt(
     if not np.isfinite(params).all():
         raise SpecificationError("The draws hold values that are not finite.")
     model.design.vector(dict(zip(model.design.layout.rows, params[0, -1], strict=True)))
-    if built is not None and root is not None:
+    if built is not None:
         from .._pymc.own_terms import has_own_term
 
-        record["own_term"] = int(has_own_term(built, root))
-        record["integration_shift"] = _integration_shift(model, built, original, params)
+        # Of a copy there are only the draws, and any variable new in them may read the effects.
+        added = [
+            variable
+            for group in ("posterior", "observed_data")
+            if root is None and group in idata.children
+            for variable in idata[group].data_vars
+            if variable not in built.root.named_vars
+        ]
+        root = built.root if root is None else root
+        record["own_term"] = int(has_own_term(built, root) or bool(added and "re" in posterior))
+        record["integration_shift"] = _integration_shift(model, built, original, constants, params)
         if "re" in posterior and not record["own_term"]:
             draws = Posterior(model, params, record)
             record["stuck_subjects"] = stuck_subjects(draws, posterior["re"].to_numpy())
         theirs = [v.name for v in root.free_RVs if v.name not in built.names]
+        theirs = [name for name in (*theirs, *added) if name in original]
         record["other_variables"] = json.dumps(theirs)
     result.attrs = dict(idata.attrs) | record
     return result
 
 
 def _own_names(
-    model: BoundModel, draws: xr.Dataset, constants: xr.Dataset, prefix: str
+    model: BoundModel, draws: xr.Dataset, constants: Mapping[str, Floats], prefix: str
 ) -> xr.Dataset:
     """Drop the prefix from this model's variables and dimensions, and check their labels."""
     design = model.design
@@ -122,7 +148,8 @@ def _own_names(
         if prefix + name in draws:
             values = draws[prefix + name].transpose("chain", "draw", ...)
         elif prefix + name in constants:  # as after `pm.do`
-            values = constants[prefix + name].expand_dims(chain=draws["chain"], draw=draws["draw"])
+            values = xr.DataArray(constants[prefix + name])
+            values = values.expand_dims(chain=draws["chain"], draw=draws["draw"])
         else:
             raise SpecificationError(
                 f"The posterior has no variable {prefix + name!r}. If the model was built with "
@@ -170,7 +197,11 @@ def _assumed_record(posterior: xr.Dataset) -> dict[str, Any]:
 
 
 def _integration_shift(
-    model: BoundModel, built: "Built", draws: xr.Dataset, params: Floats
+    model: BoundModel,
+    built: "Built",
+    draws: xr.Dataset,
+    constants: Mapping[str, Floats],
+    params: Floats,
 ) -> float:
     used, flat = (
         decode(json.loads(built.record["integration"])),
@@ -192,4 +223,4 @@ def _integration_shift(
     from .._pymc.own_terms import extra_shift
 
     stacked = draws.stack(sample=("chain", "draw")).isel(sample=chosen[::2])
-    return max(shift.time, extra_shift(model, built, stacked, flat[chosen[::2]]))
+    return max(shift.time, extra_shift(model, built, stacked, constants, flat[chosen[::2]]))

@@ -29,7 +29,7 @@ from .._report.table import Scores, Table
 from .._storage import files
 from .._threads import CORES
 from .._typing import Floats, Seed
-from .adoption import adopt, find_build, sample_pymc_model
+from .adoption import adopt, constants_of, find_build, sample_pymc_model, sampled_model
 from .model import JointModel
 from .study import Study, study_data
 
@@ -62,18 +62,11 @@ class Fit:
         self._pending_draws: tuple[int, Seed] | None = None  # cores and seed for `_add_subjects`
         self._source: tuple[Built, pm.Model] | None = None  # the PyMC model that was sampled
         if "integration" not in idata.attrs:
-            names = [
-                n
-                for group in ("posterior", "constant_data")
-                if group in idata.children
-                for n in idata[group].data_vars
-            ]
-            built = find_build(model._bound, model._builds, names, name)
-            self._adopt(None if built is None else (built, built.root), name)
+            built = find_build(model._builds, constants_of(idata), name)
+            self._adopt(built, built and sampled_model(built, idata), name)
 
-    def _adopt(self, source: "tuple[Built, pm.Model] | None", name: str | None) -> None:
-        self._source = source
-        built, root = source or (None, None)
+    def _adopt(self, built: "Built | None", root: "pm.Model | None", name: str | None) -> None:
+        self._source = None if built is None or root is None else (built, root)
         self._tree = adopt(self.model._bound, self._tree, built, root, name)
         self._with_pending_draws(CORES, 0)
 
@@ -114,14 +107,14 @@ class Fit:
         options: Options,
         built: "Built | None" = None,
     ) -> tuple[Self, Run[Any]]:
-        own = [each for each in model._builds if each.root is root] or model._builds
-        built = built or find_build(model._bound, own, getattr(root, "named_vars", ()), name)
+        if built is None and hasattr(root, "named_vars"):
+            built = find_build(model._builds, constants_of(root), name)
         if built is None:
             raise SpecificationError("`pymc_model` must be a PyMC model from this model's `build`.")
         fit = cls.__new__(cls)
         fit.model, fit._pending_draws = model, None
         fit._tree, run = sample_pymc_model(model._bound, built, root, options)
-        fit._adopt((built, root), name)
+        fit._adopt(built, root, name)
         return fit, run
 
     def _with_pending_draws(self, cores: int, seed: Seed) -> Self:
@@ -271,7 +264,7 @@ class Fit:
             more, run = self._sample_pymc(self.model, root, None, options, built)
         elif record.get("pymc_model"):
             raise SpecificationError(
-                "These draws are of a PyMC model that is not here. Build it again, and fit that."
+                "These draws are of a PyMC model that is not here. Give it to `fit(pymc_model=)`."
             )
         else:
             given = self.integration if record.get("integration_given", 1) else None

@@ -177,13 +177,13 @@ class Laplace:
         Its log has a long tail towards 0, and turns a trade-off between variances into a corner.
         """
         sd, values = np.sqrt(np.diag(self.mode.covariance)), self.space.at(self.mode.x).rows
-        chosen = self.space.scales & (sd > _UNCERTAIN_SCALE)
+        chosen = self.space.scales & (sd > _UNCERTAIN_SCALE) & (values[2] != 0)  # or it is fixed
         if not chosen.any():
             return self
         # The knee is well inside one sd, so that the tail beyond it is short.
         space = self.space.straightened(np.where(chosen, np.minimum(sd, 1) * values[2] / 2.5, 0))
         x = np.where(chosen, space.locate(values[0]), self.mode.x)
-        stretch = values[2] / space.at(x).rows[2]
+        stretch = np.divide(values[2], space.at(x).rows[2], out=np.ones(len(x)), where=chosen)
         start = replace(self.mode, x=x, root=self.mode.root * stretch[self.mode.free, None])
         return self.moved(space=space, mode=start, correction=None)
 

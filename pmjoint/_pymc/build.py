@@ -1,6 +1,7 @@
 """Puts a joint model together as a PyMC model, in either formulation."""
 
 import json
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -41,6 +42,7 @@ class Built:
 
     root: pm.Model
     prefix: str  # of its variables and dimensions
+    key: int  # also among the model's data, so its copies and draws can be traced to it
     record: dict[str, Any]  # as in `Posterior`
     names: frozenset[str]  # of all its variables
     conditional: Conditional
@@ -77,6 +79,8 @@ def build(
         before = set(inner.root.named_vars)
         if taken := [n for n in design.layout.variables if inner.name_for(n) in before]:
             raise SpecificationError(f"The PyMC model already has {few(taken)}. Give `name=`.")
+        key = secrets.randbits(31)
+        pm.Data("build_key", np.array(key))
         params = ParameterBuilder(design, plan.laplace, given).build()
         conditional = Conditional(model.records, params, rule.time_nodes or FINE_TIME_NODES)
         if plan.is_sampled:
@@ -93,7 +97,7 @@ def build(
         "given": json.dumps(list(given)),
     }
     names = frozenset(inner.root.named_vars) - before
-    return Built(inner.root, inner.name_for(""), record, names, conditional, extra)
+    return Built(inner.root, inner.name_for(""), key, record, names, conditional, extra)
 
 
 def _add_sampled(

@@ -139,7 +139,7 @@ class PartlyCentred(Transform):
     and non-centred where they do not. The inputs are those of `pm.MvNormal`.
     """
 
-    name = "partly_centred"
+    name = "partlycentred"  # PyMC cuts a value's name at the last underscore
     ndim_supp = 1
 
     def __init__(self, root: Floats, means: Floats, covariances: Floats) -> None:

@@ -1,6 +1,7 @@
 """Finds and checks what a user has added to a built model's random effects."""
 
 import json
+from collections.abc import Mapping
 
 import numpy as np
 import pymc as pm
@@ -25,7 +26,13 @@ def has_own_term(built: Built, root: pm.Model) -> bool:
     return effects is not None and any(v is effects for v in ancestors(theirs))
 
 
-def extra_shift(model: BoundModel, built: Built, posterior: xr.Dataset, params: Floats) -> float:
+def extra_shift(
+    model: BoundModel,
+    built: Built,
+    posterior: xr.Dataset,
+    constants: Mapping[str, Floats],
+    params: Floats,
+) -> float:
     """Return how far a finer rule over b, with the user's term in it, would move the `params`.
 
     `posterior` holds the model's variables along one dimension, "sample", as `params` does.
@@ -39,7 +46,9 @@ def extra_shift(model: BoundModel, built: Built, posterior: xr.Dataset, params: 
     )
     change = (fine - coarse).sum()
     # The walk back from the term stops at the first variables that were recorded.
-    recorded = [v for name, v in built.root.named_vars.items() if name in posterior]
+    recorded = [
+        v for name, v in built.root.named_vars.items() if name in posterior or name in constants
+    ]
     read = [
         v for v in ancestors([change], blockers=recorded) if any(v is each for each in recorded)
     ]
@@ -47,6 +56,11 @@ def extra_shift(model: BoundModel, built: Built, posterior: xr.Dataset, params: 
     function = compile_function(
         inputs, [graph_replace(change, dict(zip(read, inputs, strict=True)))]
     )
-    draws = [posterior[v.name].transpose("sample", ...).to_numpy() for v in read]
+    draws = [
+        posterior[v.name].transpose("sample", ...).to_numpy()
+        if v.name in posterior
+        else [np.array(constants[v.name], v.dtype).reshape(v.shape.eval())] * len(params)
+        for v in read
+    ]
     changes = [function(*(np.array(each[i]) for each in draws))[0] for i in range(len(params))]
     return float(np.abs(reweighted_move(params, np.array(changes))).max())

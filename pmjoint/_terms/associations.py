@@ -50,16 +50,14 @@ class Association(NamedTuple):
     """A linear function of a trajectory. Without `rows`, it is the random effects themselves."""
 
     rows: Callable[[Trajectory, Ints, Floats], Floats] | None
-    time_power: int = 0  # its unit is the marker's, times that of time to this power
-    has_level: bool = True  # it rises when a constant is added to the marker
 
 
 ASSOCIATIONS = {
     "value": Association(_value),
-    "slope": Association(_slope, -1, has_level=False),
-    "area": Association(_area, 1),
+    "slope": Association(_slope),
+    "area": Association(_area),
     "mean": Association(_mean),
-    "shared": Association(None, has_level=False),
+    "shared": Association(None),
 }
 
 
