@@ -65,7 +65,7 @@ def sample_pymc_model(
     variables = design.layout.variables
     smooth = [n for n, v in variables.items() if v.positions[0] in design.baseline_coefficients]
     reported, baselines = ([built.prefix + name for name in each] for each in (variables, smooth))
-    target = PymcTarget(root, reported, baselines, f"{built.prefix}re")
+    target = PymcTarget(root, reported, baselines)
     options.refuse_too_many(target.size)
     run = sample(target, options)
     groups = {"posterior": target.posterior(run.chains.z), "sample_stats": statistics(run.chains)}

@@ -152,7 +152,7 @@ class Fit:
             warnings.warn(
                 " ".join(found),
                 ConvergenceWarning,
-                skip_file_prefixes=(package, contextlib.__file__),
+                skip_file_prefixes=(package, contextlib.__file__.removesuffix(".py")),
             )
         return self
 

@@ -16,6 +16,7 @@ from .._inference.mode import LogDensity, Mode, find_mode
 from .._inference.whitening import Whitening, has_long_tail
 from .._progress import stage
 from .._typing import Bools, Floats, Ints, Tensor
+from .distributions import PartlyCentred
 from .graphs import compile_function, frozen
 
 _MOST_WHITENED = 200  # a larger variable, such as `re`, is left to the sampler's own adaptation
@@ -36,9 +37,7 @@ class _Unconstrained:
 class PymcTarget:
     """`reported` are further variables to record; `baselines` need fewer draws."""
 
-    def __init__(
-        self, model: pm.Model, reported: list[str], baselines: list[str], effects: str
-    ) -> None:
+    def __init__(self, model: pm.Model, reported: list[str], baselines: list[str]) -> None:
         if model.discrete_value_vars:
             raise SpecificationError(
                 f"NUTS cannot sample discrete {few(v.name for v in model.discrete_value_vars)}. "
@@ -47,16 +46,28 @@ class PymcTarget:
         stage("Compiling the PyMC model")
         self._model, point = model, model.initial_point(random_seed=0)
 
+        effects = [
+            model.rvs_to_values[rv]
+            for rv, transform in model.rvs_to_transforms.items()
+            if isinstance(transform, PartlyCentred)
+        ]
+        # The mode is sought given typical effects. PyMC starts them at 0, where their sds vanish.
+        rng = np.random.default_rng(0)
+        point |= {v.name: rng.normal(size=point[v.name].shape) for v in effects}
+
         def is_large(value: Tensor) -> bool:
-            return (
-                point[value.name].size > _MOST_WHITENED
-                or model.values_to_rvs[value].name == effects
-            )
+            return point[value.name].size > _MOST_WHITENED or value in effects
 
         values = sorted(model.value_vars, key=is_large)
         self._start = np.concatenate([point[v.name].ravel() for v in values]).astype(float)
         self.size = len(self._start)
         self._whitened = sum(point[v.name].size for v in values if not is_large(v))
+        self._is_effect = np.concatenate(
+            [np.full(point[v.name].size, v in effects) for v in values]
+        )
+        # The effects are measured from where the whitened variables put them: see `_values`.
+        self._origin = np.zeros(self._whitened)
+        self._slopes = np.zeros((self._is_effect.sum(), self._whitened))
         self._names = list(dict.fromkeys([v.name for v in model.unobserved_RVs] + reported))
         self._checked = [model.values_to_rvs[v].name for v in values if not is_large(v)] + reported
         self._baselines = baselines
@@ -79,26 +90,47 @@ class PymcTarget:
             [x], [v.shape for v in frozen(named)], mode="FAST_COMPILE", on_unused_input="ignore"
         )
         self._shapes = dict(zip(self._names, map(tuple, shapes(self._start)), strict=True))
-        self._known: dict[bytes, Floats] = {}
+
+    def _values(self, x: Floats) -> Floats:
+        """Return PyMC's values. Effects follow the rest, such as a marker's mean."""
+        values = x.copy()
+        values[self._is_effect] += self._slopes @ (x[: self._whitened] - self._origin)
+        return values
 
     def _density(self, x: Floats) -> tuple[float, Floats]:
-        value, gradient = self._log_density(x)
+        value, gradient = self._log_density(self._values(x))
+        gradient[: self._whitened] += gradient[self._is_effect] @ self._slopes
         return float(value), gradient
 
-    @cached_property
-    def _whitening(self) -> Whitening:
-        stage("Searching for the mode")
+    def _mode(self, start: Floats) -> Mode:
+        """Return the mode of the whitened variables, given the others."""
         size, rest = self._whitened, self._start[self._whitened :]
 
         def conditional(x: Floats) -> tuple[float, Floats]:
             value, gradient = self._density(np.r_[x, rest])
             return value, gradient[:size]
 
-        start = self._start[:size]
         mode = find_mode(conditional, _Unconstrained(size), 1, 0.5, start)  # type: ignore[arg-type]
-        if not (mode.is_peak and mode.distance < 1 and np.diag(mode.covariance).max() < 1e4):
-            # A centred hierarchy has no mode, so start where PyMC would.
-            mode = Mode(start, np.arange(size), np.eye(size) / 2, {}, np.inf, False, 0)
+        if mode.is_peak and mode.distance < 1 and np.diag(mode.covariance).max() < 1e4:
+            return mode
+        # A centred hierarchy has no mode, so start where PyMC would.
+        return Mode(start, np.arange(size), np.eye(size) / 2, {}, np.inf, False, 0)
+
+    @cached_property
+    def _whitening(self) -> Whitening:
+        stage("Searching for the mode")
+        mode = self._mode(self._start[: self._whitened])
+        if mode.is_peak and self._is_effect.any():
+            # The effects' own curvature is about 1, so their mode moves as their gradient does.
+            centre = np.r_[mode.x, self._start[self._whitened :]] * ~self._is_effect
+            steps = 1e-3 * np.sqrt(np.diag(mode.covariance))
+            here = self._density(centre)[1][self._is_effect]
+            moved = [
+                self._density(centre + step * np.eye(1, self.size, j)[0])[1][self._is_effect]
+                for j, step in enumerate(steps)
+            ]
+            self._origin, self._slopes = mode.x, (np.array(moved) - here).T / steps
+            mode = self._mode(mode.x)
         self._has_mode = mode.is_peak
         return Whitening(mode, {})
 
@@ -143,7 +175,10 @@ class PymcTarget:
 
     def _evaluate(self, z: Floats) -> Floats:
         return np.array(
-            [[self._variables(self._whitening.x(np.array(d)))[0] for d in chain] for chain in z]
+            [
+                [self._variables(self._values(self._whitening.x(np.array(d))))[0] for d in chain]
+                for chain in z
+            ]
         )
 
     def params(self, z: Floats) -> Floats:
