@@ -54,4 +54,5 @@ def test_the_readme_fits_the_trial():
 def test_a_notebook_runs_and_plots(path):
     notebook = NotebookClient(nbformat.read(path, as_version=4), timeout=300).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert "ConvergenceWarning" not in str(outputs)
     assert any("image/png" in output.get("data", {}) for output in outputs)
