@@ -100,10 +100,10 @@ def test_a_fit_from_the_first_release_opens():
     assert fit.idata["posterior"]["re"].sizes["subject"] == len(fit.model.study)
 
 
-@pytest.mark.parametrize("name", ["splines", "entry", "discrete"])
-def test_fits_in_format_1_keep_their_meaning(name):
-    fit = pj.load(SAVED / f"format-1-{name}.nc")
-    expected = json.loads((SAVED / f"format-1-{name}.json").read_text())
+@pytest.mark.parametrize("name", ["1-splines", "1-entry", "1-discrete", "2-two-markers"])
+def test_fits_in_each_format_keep_their_meaning(name):
+    fit = pj.load(SAVED / f"format-{name}.nc")
+    expected = json.loads((SAVED / f"format-{name}.json").read_text())
     assert fit.params.to_dict() == pytest.approx(expected["means"], rel=1e-12)
     tables = [table[table["id"].isin([2, 7, 11])] for table in (VISITS, SUBJECTS)]
     assert fit.predict_risk(*tables, landmark=3, times=7)["mean"].tolist() == pytest.approx(
