@@ -230,9 +230,9 @@ def test_the_transform_of_the_effects_has_the_right_jacobian():
 @pytest.mark.parametrize("formulation", ["marginal", "sampled"])
 def test_a_built_model_reads_like_a_methods_section(formulation):
     built = pbc_model("pbc_competing").build(formulation)
-    lines = {
-        line.split(" ~ ")[0].strip(): line.split(" ~ ")[1] for line in built.str_repr().splitlines()
-    }
+    key, *printed = built.str_repr().splitlines()
+    assert "build_key = Data" in key
+    lines = {line.split(" ~ ")[0].strip(): line.split(" ~ ")[1] for line in printed}
     assert lines["dead_baseline"] == "PSpline(f(dead_coef), dead_baseline_sd)"
     assert lines["re_corr"] == "LKJ(2)"
     assert [lines[name].split("(")[0] for name in ("dead_coef", "bili_sigma")] == [
