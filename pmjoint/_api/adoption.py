@@ -11,9 +11,10 @@ import xarray as xr
 from .._errors import SpecificationError, few, suggest
 from .._inference.accuracy import Quadrature, measure
 from .._inference.bound import BoundModel
+from .._inference.diagnostics import evenly_spaced
 from .._inference.posterior import Posterior, record_run, stuck_subjects
 from .._inference.sampling import Options, Run, sample
-from .._quadrature.rules import GaussHermite, decode, encode
+from .._quadrature.rules import GaussHermite, encode
 from .._report import tree
 from .._report.tree import statistics
 from .._threads import CORES
@@ -203,14 +204,11 @@ def _integration_shift(
     constants: Mapping[str, Floats],
     params: Floats,
 ) -> float:
-    used, flat = (
-        decode(json.loads(built.record["integration"])),
-        params.reshape(-1, params.shape[-1]),
-    )
-    chosen = np.linspace(0, len(flat) - 1, min(len(flat), 200)).round().astype(int)
+    flat = params.reshape(-1, params.shape[-1])
+    chosen = evenly_spaced(len(flat), 200)
     if len(chosen) < 20:
         return 0.0
-    quadrature = Quadrature.first(model.records, used).on(model.records)
+    quadrature = Quadrature.first(model.records, built.rule).on(model.records)
     if built.record["formulation"] == "sampled":
         quadrature = quadrature.for_sampled_effects()
     shift = measure(quadrature, None, flat[chosen], flat[chosen], CORES)

@@ -13,10 +13,15 @@ ENOUGH_ESS = 400
 AIMED_ESS = 1000  # for all but the baselines' coefficients
 
 
+def evenly_spaced(count: int, most: int) -> Ints:
+    """Return the positions of at most `most` among `count` draws."""
+    return np.linspace(0, count - 1, min(most, count)).round().astype(int)
+
+
 def thinned(params: Floats, draws: int) -> Floats:
     """Take evenly spaced draws from all chains, shape (draws, parameters)."""
     flat = params.reshape(-1, params.shape[-1])
-    return flat[np.linspace(0, len(flat) - 1, min(draws, len(flat))).round().astype(int)]
+    return flat[evenly_spaced(len(flat), draws)]
 
 
 def standardised(draws: Floats) -> Floats:

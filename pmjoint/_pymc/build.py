@@ -45,6 +45,7 @@ class Built:
     key: int  # also among the model's data, so its copies and draws can be traced to it
     record: dict[str, Any]  # as in `Posterior`
     names: frozenset[str]  # of all its variables
+    rule: Integration
     conditional: Conditional
     extra: Extra | None
 
@@ -97,7 +98,7 @@ def build(
         "given": json.dumps(list(given)),
     }
     names = frozenset(inner.root.named_vars) - before
-    return Built(inner.root, inner.name_for(""), key, record, names, conditional, extra)
+    return Built(inner.root, inner.name_for(""), key, record, names, rule, conditional, extra)
 
 
 def _add_sampled(

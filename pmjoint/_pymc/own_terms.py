@@ -1,6 +1,5 @@
 """Finds and checks what a user has added to a built model's random effects."""
 
-import json
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,7 +9,7 @@ from pytensor.graph import ancestors, graph_replace
 
 from .._inference.accuracy import reweighted_move
 from .._inference.bound import BoundModel
-from .._quadrature.rules import coarser_over_effects, decode, finer_over_effects
+from .._quadrature.rules import coarser_over_effects, finer_over_effects
 from .._typing import Floats
 from .build import Built
 from .graphs import compile_function
@@ -37,8 +36,7 @@ def extra_shift(
 
     `posterior` holds the model's variables along one dimension, "sample", as `params` does.
     """
-    used = decode(json.loads(built.record["integration"]))
-    q = model.design.effects.q
+    used, q = built.rule, model.design.effects.q
     finer = finer_over_effects(used.spanning(q, q), q, q) or coarser_over_effects(used)
     coarse, fine = (
         Marginal(model, built.conditional, rule).log_likelihood(built.extra)
