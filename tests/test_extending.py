@@ -3,11 +3,13 @@
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 import xarray as xr
 from scipy import special, stats
 
 import pmjoint as pj
+from pmjoint._pymc.ops import MarginalLogLikelihood
 
 from .studies import PBC, QUIET, pbc_model
 
@@ -230,3 +232,18 @@ def test_correlations_and_smoothing_can_be_fixed():
 def test_an_impossible_number_is_refused(priors, message):
     with pytest.raises(pj.SpecificationError, match=message):
         small(priors=priors)
+
+
+def test_compiled_code_that_is_kept_on_disk_reads_its_own_study():
+    visits, subjects = pj.datasets.pbc()
+    rule, found = pj.GaussHermite(9, time_nodes=32), []
+    for factor in (1.0, 2.0, 1.0):
+        tables = visits.assign(bili=visits["bili"] * factor), subjects
+        model = pbc_model("pbc_value", "weibull", tables)
+        params = found[0][0] if found else model.maximize().params
+        op = MarginalLogLikelihood(model._bound, rule, False)
+        vector = pt.vector()
+        total = pm.compile([vector], op(vector)[0], mode="NUMBA")(params.to_numpy())
+        found.append((params, total))
+        assert total == pytest.approx(model.log_likelihood(params).sum(), abs=0.01)
+    assert found[1][1] < found[0][1] - 50

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
     from .._pymc.build import Built
 
+_LEAST_CHECKED = 20  # draws, below which they cannot show an error of integration
+
 
 def constants_of(source: "xr.DataTree | pm.Model") -> dict[str, Floats]:
     """Return the values of a PyMC model's data, which include those that `pm.do` set."""
@@ -119,7 +121,9 @@ def adopt(
         ]
         root = built.root if root is None else root
         record["own_term"] = int(has_own_term(built, root) or bool(added and "re" in posterior))
-        record["integration_shift"] = _integration_shift(model, built, original, constants, params)
+        if params[..., 0].size >= _LEAST_CHECKED:
+            shift = _integration_shift(model, built, original, constants, params)
+            record["integration_shift"] = shift
         if "re" in posterior and not record["own_term"]:
             draws = Posterior(model, params, record)
             record["stuck_subjects"] = stuck_subjects(draws, posterior["re"].to_numpy())
@@ -206,8 +210,6 @@ def _integration_shift(
 ) -> float:
     flat = params.reshape(-1, params.shape[-1])
     chosen = evenly_spaced(len(flat), 200)
-    if len(chosen) < 20:
-        return 0.0
     quadrature = Quadrature.first(model.records, built.rule).on(model.records)
     if built.record["formulation"] == "sampled":
         quadrature = quadrature.for_sampled_effects()

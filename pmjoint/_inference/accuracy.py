@@ -30,6 +30,7 @@ from .space import Space
 TOLERANCE = 0.05  # posterior sds by which a finer rule may move a mean
 _CURVED = 0.08  # the relative error in curvature that a corrected rule may have; half that in an sd
 _ROUGH = 0.06  # the sd of the error in the log-likelihood that may be left after correcting it
+_FIRST_TIME_LEVEL = 1
 _FAR = 5.0  # sds; after a larger move, the points are no guide
 
 
@@ -41,7 +42,7 @@ class Quadrature:
     given: Integration | None
     needs_nodes: bool  # False where b is sampled or summed, and nothing else is integrated
     level: int = 0
-    time_level: int = 1
+    time_level: int = _FIRST_TIME_LEVEL
 
     @classmethod
     def first(cls, records: Records, given: Integration | None) -> Self:
@@ -60,6 +61,10 @@ class Quadrature:
     @property
     def time_nodes(self) -> int:
         return (self.given and self.given.time_nodes) or TIME_SEQUENCE[self.time_level]
+
+    @property
+    def is_coarsest_in_time(self) -> bool:
+        return self.time_level <= _FIRST_TIME_LEVEL
 
     @property
     def likelihood(self) -> Likelihood:
@@ -157,14 +162,19 @@ class Probe:
 
     def choose_time(self, quadrature: Quadrature) -> Quadrature:
         """Refine until a finer step would hardly move a mean, or the mode must be found again."""
-        while (finer := quadrature.refine(0, 1)) != quadrature:
-            move = self._move(*quadrature.time_check())
+        # The check is two steps up, so its rows are at hand, and a correction may spare its cost.
+        is_first = quadrature.chooses_nodes and quadrature.is_coarsest_in_time
+        is_large = quadrature.likelihoods.records.is_large
+        steps = 2 if is_first and not is_large and not quadrature.likelihoods.records.only else 1
+        while (finer := quadrature.refine(0, steps)) != quadrature:
+            # Fine rules are slow, and two points show their small error well enough.
+            most = None if quadrature.time_level < _FIRST_TIME_LEVEL + 2 else 2
+            move = self._move(*quadrature.time_check(), most=most)
             if move < TOLERANCE / 2:  # half for each sequence
                 break
-            quadrature = finer
-            quadrature.likelihoods.keep(
-                *TIME_SEQUENCE[quadrature.time_level :], quadrature.time_nodes
-            )
+            quadrature, steps = finer, 1
+            if is_large:
+                quadrature.likelihoods.keep(*TIME_SEQUENCE[quadrature.time_level :])
             if move > 1:
                 break
         return quadrature
@@ -181,25 +191,41 @@ class Probe:
             reference.level < quadrature.level + 2
             or not self._move(quadrature, reference) < TOLERANCE
         ):
-            # Fine rules are slow, and two points show their small error well enough.
             while not prefer_sampled(quadrature, reference):
                 error = self._move(*reference.node_check(), most=2)
                 if error < TOLERANCE / 2 or reference.refine(1, 0) == reference:
                     break
                 reference = reference.refine(1, 0)
         while not prefer_sampled(quadrature, reference):
-            values, gradients = self._changes(quadrature, reference, None)
-            slopes, moves = gradients.mean(axis=0), gradients @ self._to_sds
-            is_linear = (
-                moves.std(axis=0).max() < _CURVED
-                and np.std(values - self._points @ slopes) < _ROUGH
-            )
-            if is_linear or np.abs(moves.mean(axis=0)).max() > _FAR or quadrature == reference:
+            slopes, is_linear, move = self._error(quadrature, reference)
+            if is_linear or move > _FAR or quadrature == reference:
                 return quadrature, Correction(reference, slopes, error)
             quadrature = quadrature.refine(1, 0)
             if reference.level < quadrature.level + 2:
                 reference = quadrature.refine(2, 0)
         return quadrature, Correction(reference, np.zeros(self._space.size), np.nan)
+
+    def _error(self, coarse: Quadrature, fine: Quadrature) -> tuple[Floats, bool, float]:
+        """Return the slopes of the difference, whether it is linear, and its move of a mean."""
+        values, gradients = self._changes(coarse, fine, None)
+        slopes, moves = gradients.mean(axis=0), gradients @ self._to_sds
+        is_linear = (
+            moves.std(axis=0).max() < _CURVED and np.std(values - self._points @ slopes) < _ROUGH
+        )
+        return slopes, bool(is_linear), float(np.abs(moves.mean(axis=0)).max())
+
+    def coarsen_time(
+        self, quadrature: Quadrature, correction: Correction
+    ) -> tuple[Quadrature, Correction]:
+        """Take the coarsest rule over time whose error is linear too, and correct for both."""
+        if not self._move(*quadrature.time_check(), most=2) < TOLERANCE / 2:
+            return quadrature, correction  # the draws must check the finest rule itself
+        for level in range(_FIRST_TIME_LEVEL, quadrature.time_level):
+            coarse = replace(quadrature, time_level=level)
+            slopes, is_linear, move = self._error(coarse, correction.reference)
+            if is_linear and move < _FAR:
+                return coarse, correction._replace(slopes=slopes)
+        return quadrature, correction
 
 
 class Shift(NamedTuple):
@@ -273,10 +299,13 @@ def measure(
             return np.zeros(2 * draws.shape[1])
         return reweighted_move(draws, evaluate(fine) - evaluate(coarse) - corrected)
 
-    time = move(*quadrature.time_check())
     if correction is None or correction.reference == quadrature:
-        return _shift(move(*quadrature.node_check()), time)
-    shift = _shift(move(quadrature, correction.reference, x @ correction.slopes), time)
-    return shift._replace(
-        nodes=max(shift.nodes, correction.error), both=max(shift.both, correction.error)
-    )
+        return _shift(move(*quadrature.node_check()), move(*quadrature.time_check()))
+    reference = correction.reference
+    left = move(quadrature, reference, x @ correction.slopes)
+    if reference.time_nodes >= check_in_time(quadrature.time_nodes):
+        # The reference is then the check over time as well, and either rule may be to blame.
+        nodes = time = both = float(np.abs(left).max())
+    else:
+        nodes, time, both = _shift(left, move(*reference.time_check()))
+    return Shift(max(nodes, correction.error), time, max(both, correction.error))

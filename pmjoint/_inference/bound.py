@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
 
+import pandas as pd
+
+from .._data import columns as col
 from .._data.study import StudyData
+from .._data.tables import SOURCE
 from .._errors import SpecificationError
 from .._kernel.likelihood import Likelihood, Likelihoods
 from .._model.design import Design
@@ -48,6 +52,16 @@ class BoundModel:
                 "study that you give it, but this call needs the original data."
             )
         return self._study
+
+    @property
+    def tables(self) -> list[pd.DataFrame]:
+        """The study's tables, with only the columns that the model reads."""
+        cohort = self.study.cohort
+        used = (self.design.columns | {SOURCE}) - {cohort.names.origin}
+        return [
+            frame[sorted({col.find(name, frame.columns) for name in used} - {None})]
+            for frame in (cohort.recorded.frame, cohort.subjects.frame)
+        ]
 
     @cached_property
     def records(self) -> Records:

@@ -137,6 +137,15 @@ class Laplace:
                 break
         return current
 
+    def coarsen_time(self, pairs: int) -> Self:
+        """Sample under fewer time nodes, if the correction can make up for them."""
+        if self.correction is None or self.quadrature.is_coarsest_in_time:
+            return self
+        z = np.random.default_rng(0).standard_normal((pairs, self.space.size))
+        probe = Probe(self.space, self.mode, self._around(z), self.cores)
+        quadrature, correction = probe.coarsen_time(self.quadrature, self.correction)
+        return replace(self, quadrature=quadrature, correction=correction)
+
     def _around(self, draws: Floats) -> Floats:
         """Turn standard normal draws into mirrored x, pulled in where the posterior is low."""
         whitening = Whitening(self.mode, self.space.smoothed)

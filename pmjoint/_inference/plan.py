@@ -74,7 +74,8 @@ class Plan:
             laplace = laplace.moved(quadrature=laplace.quadrature.on(records)).refine_quadrature(1)
         if widen:
             laplace = laplace.widen_priors()
-        return cls(laplace, is_sampled, may_sample)._in_best_formulation()
+        plan = cls(laplace, is_sampled, may_sample)._in_best_formulation()
+        return plan if records.is_large else replace(plan, laplace=plan.laplace.coarsen_time(4))
 
     def _in_best_formulation(self) -> Self:
         laplace = self.laplace
@@ -89,7 +90,11 @@ class Plan:
 
     def refined(self, shift: Shift, z: Floats) -> Self | None:
         """Answer a failed check with finer rules, corrected at the draws `z`, if there are any."""
-        if (quadrature := self.quadrature.refine(*shift.steps)) == self.quadrature:
+        if not any(shift.steps):
+            return None
+        # The blame may lie with a coarser rule over time than that of the reference.
+        quadrature = replace(self.quadrature, time_level=self.laplace.reference.time_level)
+        if (quadrature := quadrature.refine(*shift.steps)) == self.quadrature:
             return None
         laplace, correction = self.laplace, None
         if quadrature.chooses_nodes and not self.is_sampled:

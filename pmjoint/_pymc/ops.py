@@ -1,14 +1,18 @@
 """The kernel as PyTensor Ops. It is compiled already, and releases the GIL, so they call back."""
 
 from functools import cached_property
+from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
+import joblib
 import numba
 import numpy as np
+import pandas as pd
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType, disconnected_type
 from pytensor.graph import Apply, Op
-from pytensor.link.numba.dispatch.basic import numba_funcify
+from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 
 from .._inference.bound import BoundModel
 from .._kernel.likelihood import Likelihood
@@ -32,6 +36,15 @@ class KernelOp(Op):
     @cached_property
     def likelihood(self) -> Likelihood:
         return self.model.likelihood(self.integration.time_nodes)
+
+    @cached_property
+    def digest(self) -> str:
+        """The same for any two Ops that compute the same."""
+        design = self.model.design
+        tables = [(list(t), pd.util.hash_pandas_object(t).to_numpy()) for t in self.model.tables]
+        own = type(self).__name__, repr(self.integration), self.entry_only
+        model = repr(design.names), repr(design.specification), design.state
+        return joblib.hash((Path(__file__).read_bytes(), own, model, tables))
 
     def compute(self, params: Floats) -> tuple[Floats, Floats]:
         raise NotImplementedError
@@ -106,17 +119,24 @@ class AdaptiveNodes(KernelOp):
         return [disconnected_type()]
 
 
-@numba_funcify.register(KernelOp)
-def _compile(op: KernelOp, **_: Any) -> Any:
-    def compute(params: Floats) -> tuple[Floats, Floats]:
-        return op.compute(params)
+# Compiled code finds its Op by digest, so PyTensor can keep that code on disk.
+_COMPILED: WeakValueDictionary[str, KernelOp] = WeakValueDictionary()
 
+
+def _compute(digest: str, params: Floats) -> tuple[Floats, Floats]:
+    return _COMPILED[digest].compute(params)
+
+
+@register_funcify_and_cache_key(KernelOp)
+def _compile(op: KernelOp, **_: Any) -> tuple[Any, str]:
+    digest = op.digest
     one, two = (numba.types.Array(numba.float64, ndim, "C") for ndim in op.ndims)
 
     @numba.njit
     def call(params: Floats) -> tuple[Floats, Floats]:
         with numba.objmode(first=one, second=two):
-            first, second = compute(params)
+            first, second = _compute(digest, params)
         return first, second
 
-    return call
+    call.op = _COMPILED.setdefault(digest, op)  # type: ignore[attr-defined]
+    return call, digest

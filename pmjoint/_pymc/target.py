@@ -174,12 +174,9 @@ class PymcTarget:
         return np.flatnonzero(np.isin(list(self._monitored.values()), places))
 
     def _evaluate(self, z: Floats) -> Floats:
-        return np.array(
-            [
-                [self._variables(self._values(self._whitening.x(np.array(d))))[0] for d in chain]
-                for chain in z
-            ]
-        )
+        x = [self._whitening.x(np.array(draw)) for draw in z.reshape(-1, self.size)]
+        values = [self._variables(self._values(each))[0] for each in x]
+        return np.reshape(values, (*z.shape[:2], -1))
 
     def params(self, z: Floats) -> Floats:
         return self._evaluate(z)[..., list(self._monitored.values())]

@@ -61,7 +61,7 @@ def describe_fit(posterior: Posterior, verdict: list[str]) -> str:
         f"{chains} chains of {draws:,} draws{seconds}",
         f"Integration: {rule}, good to {record['integration_shift']:.2f} sd"
         if "integration_shift" in record
-        else "Integration: not known, as the draws were made elsewhere",
+        else "Integration: not known, as the draws were made elsewhere or are too few",
         f"Largest R-hat {np.max(checks.rhat):.3f}, lowest bulk ESS {np.min(checks.ess):,.0f}, "
         f"{checks.divergences} divergences",
     ]

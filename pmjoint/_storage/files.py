@@ -13,7 +13,6 @@ import xarray as xr
 from .._data import columns as col
 from .._data.names import Names
 from .._data.study import StudyData
-from .._data.tables import SOURCE
 from .._errors import DataError, SpecificationError, few
 from .._inference.bound import BoundModel
 from .._model.design import Design
@@ -48,17 +47,13 @@ def describe(model: BoundModel) -> str:
 
 def used_tables(model: BoundModel) -> list[pd.DataFrame]:
     """Return the visits and subjects, with only the columns that the model reads."""
-    cohort, tables = model.study.cohort, []
+    cohort = model.study.cohort
     if strange := [label for label in cohort.ids if not encoding.is_kept(label)]:
         raise DataError(
             f"Column {cohort.names.id!r} holds ids of a type that a file cannot keep, such as "
             f"{few(strange, 1)}. Convert them to text, or save with subjects=False."
         )
-    used = (model.design.columns | {SOURCE}) - {cohort.names.origin}
-    for frame in (cohort.recorded.frame, cohort.subjects.frame):
-        found = {col.find(name, frame.columns) for name in used}
-        tables.append(pd.DataFrame({name: _simple(frame[name]) for name in sorted(found - {None})}))
-    return tables
+    return [pd.DataFrame({name: _simple(t[name]) for name in t}) for t in model.tables]
 
 
 def _simple(column: pd.Series) -> pd.Series:
