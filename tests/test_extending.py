@@ -247,3 +247,50 @@ def test_compiled_code_that_is_kept_on_disk_reads_its_own_study():
         found.append((params, total))
         assert total == pytest.approx(model.log_likelihood(params).sum(), abs=0.01)
     assert found[1][1] < found[0][1] - 50
+
+
+def test_each_site_gets_its_own_draws_from_a_fit_of_both():
+    study = small().study
+    flipped = pj.Study(study.visits.assign(bili=1 / study.visits["bili"]), study.subjects, **PBC)
+    sites = {"a": small(), "b": small().with_study(flipped.select(flipped.ids[:80]))}
+    scores = {name: np.zeros(len(site.study)) for name, site in sites.items()}
+    with pm.Model() as both:
+        for name, site in sites.items():
+            site.build("marginal", name=name)
+    first = sites["a"].fit(pymc_model=both, **QUIET)
+    second = pj.Fit(sites["b"], first.idata)
+    assert first.params[ALPHA] > 0.8 and second.params[ALPHA] < -0.8
+    assert len(second.random_effects()) == 80
+    assert pj.Fit(sites["a"], second.idata).params.equals(first.params)
+
+    # A function that closes over a loop's variable is read when the model is built.
+    with pm.Model():
+        for name, site in sites.items():
+            site.build("sampled", name=name, extra=lambda re: -re[..., 0] * scores[name])  # noqa: B023
+    assert sites["a"]._builds[-1].extra(pt.zeros((100, 1))).eval(mode="FAST_COMPILE").shape == (
+        100,
+    )
+
+
+def test_draws_of_another_posterior_are_not_joined(plain):
+    model = plain.model
+    built = model.build("marginal")
+    moved = plain.idata["posterior"].to_dataset().drop_vars("re")
+    moved["bili_sigma"] = moved["bili_sigma"] + 0.01
+    with pytest.raises(pj.SpecificationError, match="'bili_sigma' disagree with the old"):
+        pj.Fit(model, as_draws_of(built, moved)).extend(300, **QUIET)
+
+
+def test_a_row_of_effects_that_are_given_whole_is_refused():
+    with pytest.raises(pj.SpecificationError, match="given as a whole"):
+        small(priors={"re_sd[bili:Intercept]": 0.2}).build(given={"re_sd": [1.0]})
+
+
+def test_effects_that_pm_do_set_stay_set(plain):
+    built, b = plain.model.build("sampled"), np.full((100, 1), 0.1)
+    idata = as_draws_of(built, plain.idata["posterior"].to_dataset().drop_vars("re"))
+    idata["constant_data"]["re"] = xr.DataArray(b)
+    fit = pj.Fit(plain.model, idata)
+    assert fit.random_effects()["mean"].to_numpy() == pytest.approx(b)
+    with pytest.raises(pj.SpecificationError, match="term of yours"):
+        fit.loo()

@@ -222,9 +222,9 @@ def test_the_transform_of_the_effects_has_the_right_jacobian():
         np.random.default_rng(0).normal(size=(6, 2)),
     )
     b, back, log_volume = function(point)
-    columns = [function(point + step)[0] - b for step in np.eye(2)]
+    columns = [function(point + step)[0] - b for step in np.eye(12).reshape(12, 6, 2)]
     assert back == pytest.approx(point)
-    assert log_volume == pytest.approx(np.linalg.slogdet(np.stack(columns, axis=2))[1])
+    assert log_volume.sum() == pytest.approx(np.linalg.slogdet(np.reshape(columns, (12, 12)))[1])
 
 
 @pytest.mark.parametrize("formulation", ["marginal", "sampled"])

@@ -35,7 +35,55 @@ def constants_of(source: "xr.DataTree | pm.Model") -> dict[str, Floats]:
         return {str(name): values.to_numpy() for name, values in found.items()}
     from pymc.backends.arviz import find_constants
 
-    return dict(find_constants(source))
+    return {name: np.array(value) for name, value in find_constants(source).items()}
+
+
+def is_of_another(builds: Sequence["Built"], idata: xr.DataTree, name: str | None) -> bool:
+    """Say if a fit's tree was made for another of the models that were sampled together."""
+    if "prefix" not in idata.attrs:
+        return False
+    own = idata.attrs["prefix"]
+    if name is not None:
+        return own != (f"{name}::" if name else "")
+    keys = json.loads(idata.attrs["build_keys"])
+    prefixes = [b.prefix for b in builds if keys.get(f"{b.prefix}build_key") == b.key]
+    return bool(prefixes) and own not in prefixes
+
+
+def as_sampled(idata: xr.DataTree) -> xr.DataTree:
+    """Undo `adopt` for the model that it was for, so that another can take the draws."""
+    prefix, posterior = idata.attrs["prefix"], idata["posterior"].to_dataset()
+    own, clashes = (json.loads(idata.attrs[key]) for key in ("own_names", "renamed"))
+    present = {*posterior.variables, *posterior.dims}
+    back = {name: prefix + name for name in own if name in present and prefix}
+    posterior = posterior.rename({old: new + "_" * (new in present) for old, new in back.items()})
+    # What was drawn for that model's subjects afterwards is no part of the PyMC model.
+    posterior = posterior.drop_vars(
+        [n for n in ("re", "subject", "effect") if n not in own], errors="ignore"
+    )
+    posterior = posterior.rename({f"{name}_": name for name in clashes})
+    constants = json.loads(idata.attrs["build_keys"])
+    groups = {"posterior": posterior, "constant_data": xr.Dataset(constants)}
+    if "constant_data" in idata.children:
+        groups["constant_data"] = idata["constant_data"].to_dataset()
+    if "sample_stats" in idata.children:
+        groups["sample_stats"] = idata["sample_stats"].to_dataset()
+    return xr.DataTree.from_dict(groups)
+
+
+def refuse_other_posterior(old: Floats, new: Floats, rows: list[str]) -> None:
+    """Refuse to join draws (chains, draws, parameters) that differ by far more than chance."""
+    from arviz_stats.base import array_stats
+
+    with np.errstate(all="ignore"):
+        errors = [array_stats.mcse(each, chain_axis=0, draw_axis=1) for each in (old, new)]
+    change = np.abs(old.mean(axis=(0, 1)) - new.mean(axis=(0, 1)))
+    if (differs := change > 6 * np.hypot(*np.nan_to_num(errors)) + 1e-9 * np.abs(old[0, 0])).any():
+        raise SpecificationError(
+            f"The new draws of {few(np.array(rows)[differs], 3)} disagree with the old. The PyMC "
+            "model or its data have changed since, or the old draws were of a changed copy or had "
+            "not converged. Give the model that you mean to `fit(pymc_model=)`."
+        )
 
 
 def find_build(
@@ -55,6 +103,11 @@ def find_build(
 def sampled_model(built: "Built", idata: xr.DataTree) -> "pm.Model | None":
     """Return the build's PyMC model, unless the draws are of a changed copy, as from `pm.do`."""
     is_copy = any(v.name not in idata["posterior"] for v in built.root.free_RVs)
+    now = constants_of(built.root)
+    is_copy |= any(
+        name not in now or not np.array_equal(value.ravel(), now[name].ravel(), equal_nan=True)
+        for name, value in constants_of(idata).items()
+    )
     return None if is_copy else built.root
 
 
@@ -92,7 +145,7 @@ def adopt(
     result = idata.copy()
     original = result["posterior"].to_dataset()
     constants = ({} if root is None else constants_of(root)) | constants_of(idata)
-    posterior = _own_names(model, original, constants, prefix)
+    posterior, renaming = _own_names(model, original, constants, prefix)
     if "log_likelihood" in result.children:
         # PyMC's holds the markers alone, so ArviZ must not take it for the subjects' likelihood.
         result["pymc_log_likelihood"] = result["log_likelihood"].to_dataset()
@@ -103,7 +156,10 @@ def adopt(
     result["posterior"] = posterior
 
     record = dict(built.record) if built else _assumed_record(posterior)
-    record |= {"pymc_model": 1, "own_term": int(own is not None)}
+    record |= {"pymc_model": 1, "own_term": int(own is not None), "prefix": prefix}
+    keys = {name: int(key.item()) for name, key in constants.items() if name.endswith("build_key")}
+    record |= renaming
+    record["build_keys"] = json.dumps(keys)
     params = tree.from_tree(model.design, result)
     if not np.isfinite(params).all():
         raise SpecificationError("The draws hold values that are not finite.")
@@ -120,7 +176,8 @@ def adopt(
             if variable not in built.root.named_vars
         ]
         root = built.root if root is None else root
-        record["own_term"] = int(has_own_term(built, root) or bool(added and "re" in posterior))
+        is_changed = "re" in posterior and bool(added or f"{prefix}re" in constants)
+        record["own_term"] = int(has_own_term(built, root) or is_changed)
         if params[..., 0].size >= _LEAST_CHECKED:
             shift = _integration_shift(model, built, original, constants, params)
             record["integration_shift"] = shift
@@ -136,8 +193,11 @@ def adopt(
 
 def _own_names(
     model: BoundModel, draws: xr.Dataset, constants: Mapping[str, Floats], prefix: str
-) -> xr.Dataset:
-    """Drop the prefix from this model's variables and dimensions, and check their labels."""
+) -> tuple[xr.Dataset, dict[str, str]]:
+    """Drop the prefix from this model's variables and dimensions, and check their labels.
+
+    Also record the names that lost the prefix, and those of others that had to make way.
+    """
     design = model.design
     labels = {
         v.name: {v.dim: list(v.labels)} if v.dim else {} for v in design.layout.variables.values()
@@ -146,7 +206,7 @@ def _own_names(
         ("re", {"effect": design.effects.labels}),
         ("log_likelihood_by_subject", {}),
     ):
-        if prefix + name in draws:
+        if prefix + name in draws or prefix + name in constants:
             labels[name] = {"subject": model.study.ids.to_numpy(), **more}
     own = {}
     for name, coords in labels.items():
@@ -183,13 +243,18 @@ def _own_names(
     rest = draws.drop_vars([prefix + name for name in own], errors="ignore")
     clashes = [
         name
-        for name in (*own, *(dim for each in own.values() for dim in each.dims[2:]))
+        for name in {"re", *own, *(dim for each in own.values() for dim in each.dims[2:])}
         if prefix and (name in rest.variables or name in rest.dims)
     ]
     rest = rest.rename({name: f"{name}_" for name in clashes})
-    return rest.drop_vars(
-        [dim for each in own.values() for dim in each.dims[2:]], errors="ignore"
-    ).assign(own)
+    dims = list({str(dim): None for each in own.values() for dim in each.dims[2:]})
+    used = {dim for variable in rest.data_vars.values() for dim in variable.dims}
+    spare = [prefix + dim for dim in dims if prefix + dim not in used]
+    rest = rest.drop_vars([*dims, *spare], errors="ignore")
+    return rest.assign(own), {
+        "own_names": json.dumps([*own, *dims]),
+        "renamed": json.dumps(clashes),
+    }
 
 
 def _assumed_record(posterior: xr.Dataset) -> dict[str, Any]:

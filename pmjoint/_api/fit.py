@@ -29,7 +29,16 @@ from .._report.table import Scores, Table
 from .._storage import files
 from .._threads import CORES
 from .._typing import Floats, Seed
-from .adoption import adopt, constants_of, find_build, sample_pymc_model, sampled_model
+from .adoption import (
+    adopt,
+    as_sampled,
+    constants_of,
+    find_build,
+    is_of_another,
+    refuse_other_posterior,
+    sample_pymc_model,
+    sampled_model,
+)
 from .model import JointModel
 from .study import Study, study_data
 
@@ -58,6 +67,8 @@ class Fit:
     def __init__(self, model: JointModel, idata: xr.DataTree, name: str | None = None) -> None:
         if not isinstance(model, JointModel) or "posterior" not in getattr(idata, "children", ()):
             raise SpecificationError("`Fit` takes a JointModel, and a tree with a posterior group.")
+        if is_of_another(model._builds, idata, name):
+            idata = as_sampled(idata)
         self.model, self._tree = model, idata
         self._pending_draws: tuple[int, Seed] | None = None  # cores and seed for `_add_subjects`
         self._source: tuple[Built, pm.Model] | None = None  # the PyMC model that was sampled
@@ -71,7 +82,7 @@ class Fit:
         self._with_pending_draws(CORES, 0)
 
     def _with_tree(self, idata: xr.DataTree) -> Self:
-        fit = type(self)(self.model, idata)
+        fit = type(self)(self.model, idata, idata.attrs.get("prefix", "").removesuffix("::"))
         fit._source = self._source
         return fit
 
@@ -262,6 +273,7 @@ class Fit:
         if self._source is not None:
             built, root = self._source
             more, run = self._sample_pymc(self.model, root, None, options, built)
+            refuse_other_posterior(self._params, more._params, self.model.parameters)
         elif record.get("pymc_model"):
             raise SpecificationError(
                 "These draws are of a PyMC model that is not here. Give it to `fit(pymc_model=)`."

@@ -25,10 +25,10 @@ from .._quadrature.rules import (
     for_any_integrand,
 )
 from .._threads import CORES
-from .._typing import Floats, Ints, Tensor
+from .._typing import Ints, Tensor
 from .conditional import Conditional
 from .distributions import PartlyCentred
-from .marginal import Extra, Marginal, call_extra, covariance
+from .marginal import Extra, Marginal, covariance, traced
 from .ops import AdaptiveNodes, MarginalLogLikelihood
 from .parameters import ParameterBuilder, Parameters, dimension, unused
 
@@ -67,6 +67,8 @@ def build(
         formulation = "marginal"
     design = model.design
     _refuse_baseline_rows(design, given)
+    _refuse_rows_of_given_effects(design, given, model.given_priors)
+    extra = extra and traced(extra, len(model.study), design.effects.q)
     priors = Priors.resolve(design, model.given_priors, list(given))
     plan = Plan.make(model.records, priors, formulation, integration, CORES)
     rule = plan.laplace.reference.integration
@@ -115,7 +117,7 @@ def _add_sampled(
         np.zeros(design.effects.q),
         covariance(design, conditional.params),
         dims=(subjects, dimension("effect", design.effects.labels)),
-        default_transform=_partly_centred(model, laplace.params, rule, histories.subject),
+        default_transform=_partly_centred(model, laplace, rule, histories.subject),
     )
     for marker in design.markers.values():
         if marker.state["count"]:
@@ -127,20 +129,30 @@ def _add_sampled(
     elif model.records.is_truncated:
         pm.Potential(unused("entry"), _by_kernel(model, conditional.params, rule, entry_only=True))
     if extra is not None:
-        pm.Potential(unused("extra"), call_extra(extra, b, len(model.study)), dims=subjects)
+        pm.Potential(unused("extra"), extra(b), dims=subjects)
 
 
 def _partly_centred(
-    model: BoundModel, params: Floats, rule: Integration, subject: Ints
+    model: BoundModel, laplace: Laplace, rule: Integration, subject: Ints
 ) -> PartlyCentred:
     """Describe each subject's b at the mode, by the kernel's curvature for its first history."""
-    q = model.design.effects.q
+    q, params = model.design.effects.q, laplace.params
     op = AdaptiveNodes(model, replace(QuasiMonteCarlo(64), time_nodes=rule.time_nodes), False)
-    b = op.compute(params)[0][np.searchsorted(subject, np.arange(len(model.study))), :64]
-    centred = b - b.mean(axis=1, keepdims=True)
+    first = np.searchsorted(subject, np.arange(len(model.study)))
+    b = op.compute(params)[0][first, :64]
+    means = b.mean(axis=1)
+    centred = b - means[:, None]
+    # How the means move with the markers' coefficients, for a posterior sd along each axis.
+    coef = np.concatenate([np.empty(0, np.intp), *(m.coef for m in model.design.markers.values())])
+    variances, axes = np.linalg.eigh(laplace.covariance[np.ix_(coef, coef)])
+    moves = np.zeros((*means.shape, len(coef)))
+    for j, axis in enumerate((axes * np.sqrt(np.maximum(variances, 0))).T):
+        moved = params.copy()
+        moved[coef] += axis
+        moves[..., j] = op.compute(moved)[0][first, :64].mean(axis=1) - means
     spread = np.r_[params, 0.0][model.design.effects.covariance_index(len(params))]
     root = spread[:q, None] * np.linalg.cholesky(correlation_matrix(np, q, spread[q:]))
-    return PartlyCentred(root, b.mean(axis=1), centred.mT @ centred / 64)
+    return PartlyCentred(root, means, centred.mT @ centred / 64, moves)
 
 
 def _by_kernel(
@@ -160,6 +172,17 @@ def _refuse_baseline_rows(design: Design, given: Mapping[str, Any]) -> None:
         if cause.baseline.default_knots and (chosen := rows & set(given)):
             raise SpecificationError(
                 f"{few(sorted(chosen))} is smoothed with its neighbours. Give the whole baseline."
+            )
+
+
+def _refuse_rows_of_given_effects(
+    design: Design, given: Mapping[str, Any], priors: Mapping[str, Any]
+) -> None:
+    for variable, row in design.coordinates[design.n_regression :]:
+        if variable in given and (row in given or row in priors):
+            raise SpecificationError(
+                f"{variable!r} is given as a whole, so {row!r} cannot be set apart. Put its value "
+                "in what you give, or give each row."
             )
 
 

@@ -137,34 +137,50 @@ class PartlyCentred(Transform):
     With L the Cholesky factor of D and R that at the mode, b = (R W + L (I - W)) (m + B z). W is
     diagonal, and holds the data's share in each axis. So b is centred where the data pin it down,
     and non-centred where they do not. The inputs are those of `pm.MvNormal`.
+
+    The data pin down only the sum of a marker's mean and its subjects' mean effect. So the few
+    directions of z that follow the coefficients are far wider than the rest, and are stretched.
     """
 
     name = "partlycentred"  # PyMC cuts a value's name at the last underscore
     ndim_supp = 1
 
-    def __init__(self, root: Floats, means: Floats, covariances: Floats) -> None:
-        """`means` (subjects, q) and `covariances` describe b given the data, and `root` is R."""
+    def __init__(self, root: Floats, means: Floats, covariances: Floats, moves: Floats) -> None:
+        """`means` (subjects, q) and `covariances` describe b given the data, and `root` is R.
+
+        `moves` (subjects, q, any) are the means' changes for an sd along each axis of the rest.
+        """
         self.root, inverse = root, np.linalg.inv(root)
         self.mean, self.basis = (
             means @ inverse.T,
             np.linalg.cholesky(inverse @ covariances @ inverse.T),
         )
         self.prior_share = np.minimum((self.basis**2).sum(axis=2), 1)
+        in_z = np.linalg.solve(self.basis, inverse @ moves).reshape(means.size, -1)
+        self.axes, sizes, _ = np.linalg.svd(in_z, full_matrices=False)
+        self.widths = np.sqrt(1 + sizes**2)
+
+    def stretch(self, z: Any, power: float) -> Any:
+        """Multiply flattened z by its widths, to a power, with NumPy or PyTensor."""
+        return z + ((z @ self.axes) * (self.widths**power - 1)) @ self.axes.T
 
     def backward(self, value: Tensor, *inputs: Tensor) -> Tensor:
-        standard = self.mean + (self.basis * value[:, None, :]).sum(axis=2)
+        z = self.stretch(value.ravel(), 1).reshape(self.mean.shape)
+        standard = self.mean + (self.basis * z[:, None, :]).sum(axis=2)
         change = pt.linalg.cholesky(inputs[-1].reshape(self.root.shape)) - self.root
         return standard @ self.root.T + (standard * self.prior_share) @ change.T
 
     def forward(self, value: Tensor, *inputs: Tensor) -> Tensor:
         change = pt.linalg.cholesky(inputs[-1].reshape(self.root.shape)) - self.root
         standard = pt.linalg.solve(self.root + change * self.prior_share[:, None], value, b_ndim=1)
-        return (np.linalg.inv(self.basis) * (standard - self.mean)[:, None, :]).sum(axis=2)
+        z = (np.linalg.inv(self.basis) * (standard - self.mean)[:, None, :]).sum(axis=2)
+        return self.stretch(z.ravel(), -1).reshape(self.mean.shape)
 
     def log_jac_det(self, value: Tensor, *inputs: Tensor) -> Tensor:
         fixed = np.diag(self.root)
         change = pt.diagonal(pt.linalg.cholesky(inputs[-1].reshape(self.root.shape))) - fixed
         constant = np.log(np.diagonal(self.basis, axis1=1, axis2=2)).sum(axis=1)
+        constant += np.log(self.widths).sum() / len(constant)
         return constant + pt.log(fixed + change * self.prior_share).sum(axis=1)
 
 

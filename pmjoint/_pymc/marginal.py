@@ -1,10 +1,12 @@
 """The integral over b in PyTensor: the conditional log-likelihood at each node, under a sum."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
+from pytensor.graph import graph_replace
 
 from .._errors import SpecificationError
 from .._inference.bound import BoundModel
@@ -95,25 +97,38 @@ def covariance(design: Design, params: Parameters) -> Tensor:
     return sd[:, None] * sd * correlation_matrix(pt, q, correlations)
 
 
-def call_extra(extra: Extra, b: Tensor, subjects: int) -> Tensor:
-    """Call the user's function on effects (..., subjects, q), and check what comes back."""
-    term = pt.as_tensor(extra(b))
-    if term.ndim != b.ndim - 1 or term.type.shape[-1] not in (None, subjects):
-        raise SpecificationError(
-            "`extra` takes effects of shape (..., subjects, effects), and must return one term for "
-            "each subject, of shape (..., subjects). Index the effects as re[..., 0]."
-        )
-    return term
+def traced(extra: Extra, subjects: int, q: int) -> Extra:
+    """Call the user's function once for each rank of its input, and then copy that graph.
+
+    A later call might read other values of the variables that the function closes over.
+    """
+
+    @cache
+    def trace(ndim: int) -> tuple[Tensor, Tensor]:
+        b = pt.tensor(shape=(*[None] * (ndim - 2), subjects, q))
+        term = pt.as_tensor(extra(b))
+        if term.ndim != ndim - 1 or term.type.shape[-1] not in (None, subjects):
+            raise SpecificationError(
+                "`extra` takes effects of shape (..., subjects, effects), and must return one term "
+                "for each subject, of shape (..., subjects). Index the effects as re[..., 0]."
+            )
+        return b, term
+
+    def call(effects: Tensor) -> Tensor:
+        b, term = trace(effects.ndim)
+        return graph_replace(term, {b: pt.specify_shape(effects, b.type.shape)}, strict=False)
+
+    return call
 
 
 def _at_nodes(extra: Extra, subject: Ints, b: Tensor) -> Tensor:
     """Evaluate the user's term at b (units, nodes, q), where `subject` owns each unit."""
     counts = np.bincount(subject)
     if len(subject) == len(counts):
-        return call_extra(extra, b.swapaxes(0, 1), len(counts)).T
+        return extra(b.swapaxes(0, 1)).T
     # The function takes every subject at once, so those with fewer histories repeat their last.
     units = np.cumsum(counts) - counts + np.minimum(np.arange(counts.max())[:, None], counts - 1)
-    terms = call_extra(extra, b[units].swapaxes(1, 2), len(counts))
+    terms = extra(b[units].swapaxes(1, 2))
     return terms.swapaxes(1, 2)[ragged(counts)[1], subject]
 
 

@@ -26,6 +26,7 @@ class KernelOp(Op):
     """From the parameters to two arrays. With `entry_only`, it is for the chance of entering."""
 
     ndims: tuple[int, int]
+    twin: "KernelOp"  # the equal Op that compiled code calls, which this one keeps alive
 
     def __init__(self, model: BoundModel, integration: Integration, entry_only: bool) -> None:
         self.model, self.integration, self.entry_only = model, integration, entry_only
@@ -138,5 +139,5 @@ def _compile(op: KernelOp, **_: Any) -> tuple[Any, str]:
             first, second = _compute(digest, params)
         return first, second
 
-    call.op = _COMPILED.setdefault(digest, op)  # type: ignore[attr-defined]
+    op.twin = _COMPILED.setdefault(digest, op)
     return call, digest

@@ -46,11 +46,11 @@ class PymcTarget:
         stage("Compiling the PyMC model")
         self._model, point = model, model.initial_point(random_seed=0)
 
-        effects = [
-            model.rvs_to_values[rv]
+        effects = {
+            model.rvs_to_values[rv]: transform
             for rv, transform in model.rvs_to_transforms.items()
             if isinstance(transform, PartlyCentred)
-        ]
+        }
         # The mode is sought given typical effects. PyMC starts them at 0, where their sds vanish.
         rng = np.random.default_rng(0)
         point |= {v.name: rng.normal(size=point[v.name].shape) for v in effects}
@@ -75,7 +75,9 @@ class PymcTarget:
         x, pieces, end = pt.vector("x", shape=(self.size,)), {}, 0
         for value in values:
             start, end = end, end + point[value.name].size
-            pieces[value] = x[start:end].reshape(point[value.name].shape)
+            # Effects follow the coefficients here, so they need no stretching.
+            piece = effects[value].stretch(x[start:end], -1) if value in effects else x[start:end]
+            pieces[value] = piece.reshape(point[value.name].shape)
         logp = graph_replace(model.logp(), pieces, strict=False)
         (logp,) = frozen([logp])
         logp = pm.pytensorf.rewrite_pregrad(logp)
