@@ -19,6 +19,7 @@ nav:
   - index.md
   - data.md
   - models.md
+  - histories.md
   - age.md
   - likelihood.md
   - fitting.md

@@ -1,7 +1,7 @@
 """Fit random studies at the defaults. Do intervals cover, and do the checks catch every miss?
 
 python benchmarks/gauntlet.py [--studies 300] [--seeds 3 17] [--workers 1] [--timeout 120]
-                              [--out gauntlet.jsonl]
+                              [--kind event_histories] [--out gauntlet.jsonl]
 python benchmarks/gauntlet.py --report gauntlet.jsonl
 
 Seeds that are already in the --out file are not fitted again.
@@ -19,7 +19,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import pandas as pd
-from gauntlet_studies import draw
+from gauntlet_studies import draw, kind_of
 from scipy import stats
 
 import pmjoint as pj
@@ -30,7 +30,7 @@ LEVELS = (0.5, 0.9, 0.95)
 
 def build_model(case):
     return pj.JointModel(
-        pj.Study(case.visits, case.subjects, **case.study),
+        pj.Study(case.visits, case.subjects, events=case.events, **case.study),
         {name: pj.Marker(**keywords) for name, keywords in case.markers.items()},
         {name: pj.Hazard(**keywords) for name, keywords in case.hazards.items()},
         **case.model,
@@ -269,6 +269,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--studies", type=int, default=300, help="fit seeds 0 to this less 1")
     parser.add_argument("--seeds", type=int, nargs="+", help="fit these seeds instead")
+    parser.add_argument("--kind", help="fit only those of this kind, such as event_histories")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=120, help="seconds for each study")
     parser.add_argument("--out", type=Path, help="append to this file, and resume from it")
@@ -282,6 +283,7 @@ def main():
     records = read_records(out) if out and out.exists() else []
     done = {record["seed"] for record in records}
     seeds = sorted(set(arguments.seeds or range(arguments.studies)) - done)
+    seeds = [seed for seed in seeds if arguments.kind in (None, kind_of(seed).__name__)]
     import_seconds = time_import() if seeds else None
     for record in run(seeds, arguments.workers, arguments.timeout):
         records.append(record | {"import_seconds": import_seconds})

@@ -153,7 +153,7 @@ def relative_hazard(design, hazard, subjects, effects, t):
     return np.exp(log_hazard)
 
 
-def cell_hazards(design, hazard, subjects, effects, start, cells):
+def cell_hazards(design, hazard, subjects, effects, start, cells, origin=0.0):
     """The edges of equal cells from `start` to censoring, and the hazard accumulated in each.
 
     The baseline is integrated exactly, so its singularities and steps cost no accuracy.
@@ -161,7 +161,9 @@ def cell_hazards(design, hazard, subjects, effects, start, cells):
     edges = np.linspace(start, subjects["censoring"].to_numpy(), cells + 1, axis=1)
     middles = (edges[:, 1:] + edges[:, :-1]) / 2
     relative = relative_hazard(design, hazard, subjects, effects, middles)
-    return edges, relative * np.diff(hazard.baseline.cumulative(edges))
+    return edges, relative * np.diff(
+        hazard.baseline.cumulative(edges - np.reshape(origin, (-1, 1)))
+    )
 
 
 def set_rates(design, hazards, shares, subjects, effects):
@@ -178,9 +180,13 @@ def set_rates(design, hazards, shares, subjects, effects):
     return [replace(each, log_rate=np.log(rate)) for each, rate in zip(hazards, rates, strict=True)]
 
 
-def draw_event_times(rng, design, hazard, subjects, effects, start):
-    """Latent times of one cause for subjects at risk from `start`; infinite if after censoring."""
-    edges, increments = cell_hazards(design, hazard, subjects, effects, start, CELLS)
+def draw_event_times(rng, design, hazard, subjects, effects, start, origin=0.0, offset=0.0):
+    """Latent times of one cause for subjects at risk from `start`; infinite if after censoring.
+
+    The baseline runs from `origin`, and `offset` is added to the log hazard.
+    """
+    edges, increments = cell_hazards(design, hazard, subjects, effects, start, CELLS, origin)
+    increments = increments * np.exp(np.reshape(offset, (-1, 1)))
     cumulative = increments.cumsum(axis=1)
     threshold = rng.exponential(size=len(subjects))
     rows = np.flatnonzero(threshold < cumulative[:, -1])
@@ -188,7 +194,8 @@ def draw_event_times(rng, design, hazard, subjects, effects, start):
     unused = (cumulative[rows, cell] - threshold[rows]) / increments[rows, cell]
 
     # Within its cell, an event is placed by bisection on the cumulative baseline.
-    low, high = edges[rows, cell], edges[rows, cell + 1]
+    origin = np.broadcast_to(origin, len(subjects))[rows]
+    low, high = edges[rows, cell] - origin, edges[rows, cell + 1] - origin
     baseline = hazard.baseline.cumulative
     target = unused * baseline(low) + (1 - unused) * baseline(high)
     for _ in range(50):
@@ -196,7 +203,7 @@ def draw_event_times(rng, design, hazard, subjects, effects, start):
         is_early = baseline(middle) < target
         low, high = np.where(is_early, middle, low), np.where(is_early, high, middle)
     times = np.full(len(subjects), np.inf)
-    times[rows] = high
+    times[rows] = origin + high
     return times
 
 

@@ -4,7 +4,7 @@ The simulator follows docs/likelihood.md and docs/models.md, and imports nothing
 To add a kind of model, write a function from a generator to a `Case` and list it in `KINDS`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,13 @@ from gauntlet_hazards import (
     hazard_keywords,
     hazard_truth,
     set_rates,
+)
+from gauntlet_histories import (
+    draw_events,
+    draw_graph,
+    find_at_visits,
+    graph_truth,
+    process_keywords,
 )
 from gauntlet_markers import (
     draw_covariance_factor,
@@ -49,6 +56,7 @@ class Case:
     model: dict  # other keywords of JointModel
     truth: dict[str, float]  # keyed like the rows of fit.summary()
     traits: str
+    events: pd.DataFrame | None = None
 
 
 def draw_event_shares(rng, design, n_causes):
@@ -92,9 +100,10 @@ def record_follow_up(rng, design, subjects, unknown):
     return recorded, last_seen.to_numpy()
 
 
-def draw_visits(rng, design, markers, subjects, effects, last_seen, missing):
-    """The table of visits, and the keywords of each marker."""
-    t = draw_visit_times(rng, design, subjects["entry"].to_numpy())
+def draw_visits(rng, design, markers, subjects, effects, last_seen, missing, t=None):
+    """The table of visits, and the keywords of each marker. `t` replaces the planned times."""
+    if t is None:
+        t = draw_visit_times(rng, design, subjects["entry"].to_numpy())
     attended = t <= last_seen[:, None]
     trials = rng.integers(5, 21, t.shape)
     exposure = rng.uniform(0.5, 2, t.shape)
@@ -139,6 +148,11 @@ def describe(design, markers, hazards, subjects, visits, missing):
     return "; ".join(parts)
 
 
+def study_keywords(design):
+    study = {"id": "id", "time": "t", "follow_up": "follow_up", "status": "status"}
+    return study | {"censored": "censored"} | ({"entry": "entry"} if design.last_entry else {})
+
+
 def competing_risks(rng):
     """Markers with normal random effects, and one to three causes."""
     design = draw_design(rng)
@@ -160,15 +174,7 @@ def competing_risks(rng):
     subjects, last_seen = record_follow_up(rng, design, subjects, unknown)
     visits, keywords = draw_visits(rng, design, markers, subjects, effects, last_seen, missing)
 
-    study = {
-        "id": "id",
-        "time": "t",
-        "follow_up": "follow_up",
-        "status": "status",
-        "censored": "censored",
-    }
-    if design.last_entry:
-        study["entry"] = "entry"
+    study = study_keywords(design)
     if design.ties == "intervals":
         study["event_after"] = "event_after"
     if (subjects["status"] == "unknown").any():
@@ -192,11 +198,59 @@ def competing_risks(rng):
     )
 
 
-KINDS = {competing_risks: 1}  # with their weights
+def event_histories(rng):
+    """One marker, with recurrences, states or informative visits."""
+    while (design := replace(draw_design(rng), ties="none")).clock == "diagnosis":
+        pass
+    markers = [draw_marker(rng, design, "y", True)]
+    factor = draw_covariance_factor(rng, markers)
+    pilot = draw_subjects(rng, design, PILOT_SIZE)
+    graph = draw_graph(
+        rng, design, markers, pilot, draw_random_effects(rng, markers, factor, PILOT_SIZE)
+    )
+
+    subjects = draw_subjects(rng, design, design.size)
+    effects = draw_random_effects(rng, markers, factor, design.size)
+    events = draw_events(rng, design, graph, subjects, effects)
+    death = events[events["status"] == "death"].set_index("id")["t"].reindex(subjects["id"])
+    subjects["follow_up"] = death.fillna(subjects.pop("censoring"))
+    subjects["status"] = np.where(death.isna(), "censored", "death")
+    counts, t = events["status"].value_counts().to_dict(), None
+    if graph.kind == "visits":
+        seen = events[events["status"] == "visit"]
+        t = np.full((design.size, 1 + seen["id"].value_counts().max()), design.times(2.0))
+        t[:, 0], t[seen["id"], 1 + seen.groupby("id").cumcount()] = subjects["entry"], seen["t"]
+    end = subjects["follow_up"].to_numpy()
+    visits, keywords = draw_visits(rng, design, markers, subjects, effects, end, 0, t)
+    events, study = events[~events["status"].isin(["death", "visit"])], study_keywords(design)
+    if graph.kind == "unseen illness":
+        events, study["event_after"] = find_at_visits(events, visits), "event_after"
+
+    truth = marker_truth(design, markers[0]) | random_effects_truth(design, markers, factor)
+    hazards = [each.hazard for each in graph.processes]
+    gaps = [each.hazard.name for each in graph.processes if each.gap]
+    return Case(
+        visits=visits,
+        subjects=subjects,
+        events=events,
+        study=study,
+        markers=keywords,
+        hazards={each.hazard.name: process_keywords(each) for each in graph.processes},
+        model={},
+        truth={row: float(value) for row, value in (truth | graph_truth(design, graph)).items()},
+        traits=f"{graph.kind} {counts}, gap clocks {gaps}, frailty sd {graph.frailty_sd:.1f}; "
+        + describe(design, markers, hazards, subjects, visits, 0),
+    )
+
+
+KINDS = {competing_risks: 3, event_histories: 1}  # with their weights
+
+
+def kind_of(seed):
+    # The kind has its own stream, so a new kind changes only the seeds that it takes over.
+    return choose(np.random.default_rng([seed, 0]), KINDS)
 
 
 def draw(seed):
     """The study of this seed."""
-    # The kind has its own stream, so a new kind changes only the seeds that it takes over.
-    kind = choose(np.random.default_rng([seed, 0]), KINDS)
-    return kind(np.random.default_rng([seed, 1]))
+    return kind_of(seed)(np.random.default_rng([seed, 1]))

@@ -18,6 +18,7 @@ PBC: dict[str, Any] = {
 }
 SIMULATED: dict[str, Any] = PBC | {"time": "t", "follow_up": "follow_up", "censored": "censored"}
 
+HISTORIES = ("recurrent", "illness")
 LINE = {"y": pj.Marker("y ~ t + x", "t")}
 WEIBULL = {cause: pj.Hazard("x + w + value(y)", "weibull") for cause in "ab"}
 TRUTH = {
@@ -65,6 +66,41 @@ PBC_MODELS = {
 }
 
 
+def history_hazards(name: str, baseline: str = "spline") -> dict[str, pj.Hazard]:
+    if name.startswith("recurrent"):
+        formula = "x + value(y) + frailty(flare)"
+        flare = pj.Hazard(formula, baseline, recurrent=True, clock="gap")
+        return {"flare": flare, "dead": pj.Hazard(formula, baseline)}
+    hazards = {name: pj.Hazard("x + value(y)", baseline) for name in ("ill", "dead")}
+    return hazards | {"dead_ill": pj.Hazard("x + value(y)", baseline, "dead", after="ill")}
+
+
+def simulate_histories(name: str, n: int) -> pj.Study:
+    truth = {k: v for k, v in TRUTH.items() if k.startswith(("y_", "re_"))}
+    hazards = {
+        "ill": (-3.3, 1.2, -0.4, 0.6),
+        "dead": (-4.2, 1.1, 0.3, 0.4),
+        "dead_ill": (-3.2, 1, 0, 0.5),
+    }
+    if name.startswith("recurrent"):
+        hazards = {"flare": (-1.6, 1.2, -0.4, 0.4), "dead": (-4.4, 1.3, 0.3, 0.7)}
+        truth |= {"re_sd[flare:frailty]": 0.6, "dead_coef[frailty(flare)]": 0.8}
+    for hazard, values in hazards.items():
+        rows = (f"{hazard}_{row}" for row in ("log_rate", "shape", "coef[x]", "coef[value(y)]"))
+        truth |= dict(zip(rows, values, strict=True))
+    rng = np.random.default_rng(0)
+    return pj.simulate_study(
+        LINE,
+        history_hazards(name, "weibull"),
+        truth,
+        subjects=pd.DataFrame({"x": rng.integers(2, size=n)}),
+        visits=range(10),
+        censoring=np.minimum(rng.uniform(2, 14, n), 10),
+        time="t",
+        random_seed=rng,
+    )
+
+
 def simulate(n: int, seed: int = 0, visits: Any = range(10), entry: float = 0) -> pj.Study:
     """Simulate TRUTH. Censoring is uniform on (2, 14), and at 10 at the latest."""
     rng = np.random.default_rng(seed)
@@ -93,6 +129,10 @@ def write(name: str, folder: Path) -> None:
         return
     if data == "pbc":
         visits, subjects = pj.datasets.pbc()
+    elif name.startswith(HISTORIES):
+        study = simulate_histories(name, int("".join(filter(str.isdigit, name))))
+        visits, subjects = study.visits, study.subjects
+        study.events.to_csv(folder / f"{data}_events.csv", index=False)
     else:
         schedule = np.linspace(0, 10, 180) if name == "many_visits" else range(10)
         study = simulate(int("".join(filter(str.isdigit, name)) or 1000), visits=schedule)
@@ -110,6 +150,11 @@ def load(name: str, folder: Path) -> pj.JointModel:
     visits, subjects = (
         pd.read_csv(folder / f"{data}_{table}.csv") for table in ("visits", "subjects")
     )
+    if name.startswith(HISTORIES):
+        events = pd.read_csv(folder / f"{data}_events.csv")
+        return pj.JointModel(
+            pj.Study(visits, subjects, events=events, **SIMULATED), LINE, history_hazards(name)
+        )
     if data != "pbc":
         covariates = " + ".join(subjects.columns.difference(["id", "follow_up", "status"]))
         formula = f"{covariates} + {'shared' if name.startswith('shared') else 'value'}(y)"

@@ -37,22 +37,51 @@ if (on_pbc) {
 } else {
   markers <- list(line(y ~ t + x, ~ t | id))
 }
-long <- crisk_setup(subjects, "status", if (on_pbc) "alive" else "censored", nameStrata = "cause")
+if (grepl("^(recurrent|illness)", model)) {
+  listed <- read.csv(path("events"))
+  episodes <- function(id, start, stop, event, cause) {
+    data.frame(id, start, stop, event = as.integer(event), cause, x = subjects$x[match(id, subjects$id)])
+  }
+  end <- subjects$follow_up
+  dead <- subjects$status == "dead"
+  if (startsWith(model, "recurrent")) {
+    stops <- rbind(data.frame(id = listed$id, t = listed$t, event = 1), data.frame(id = subjects$id, t = end, event = 0))
+    stops <- stops[order(stops$id, stops$t), ]
+    starts <- ifelse(duplicated(stops$id), c(0, head(stops$t, -1)), 0)
+    long <- rc_setup(episodes(stops$id, starts, stops$t, stops$event, 0)[-5], episodes(subjects$id, 0, end, dead, 0)[-5],
+                     idVar = "id", statusVar = "event", startVar = "start", stopVar = "stop",
+                     trm_censLevel = 0, nameStrata = "cause", nameStatus = "event")
+  } else {
+    onset <- listed$t[match(subjects$id, listed$id)]
+    well <- pmin(onset, end, na.rm = TRUE)
+    long <- rbind(episodes(subjects$id, 0, well, !is.na(onset), "ill"),
+                  episodes(subjects$id, 0, well, dead & is.na(onset), "dead"),
+                  episodes(subjects$id, onset, end, dead, "dead_ill")[!is.na(onset), ])
+    long$cause <- factor(long$cause, unique(long$cause))
+    long <- long[order(long$id, long$cause), ]
+  }
+} else {
+  long <- crisk_setup(subjects, "status", if (on_pbc) "alive" else "censored", nameStrata = "cause")
+}
 subjects$ended <- as.integer(subjects$status != "alive")
 events <- switch(model,
+  recurrent1000 = , illness1000 = coxph(Surv(start, stop, event) ~ x:strata(cause), data = long),
   sim5000 = coxph(Surv(follow_up, status2) ~ (x + w):strata(cause), data = long),
   pbc_competing = coxph(Surv(years, status2) ~ (age + drug):strata(cause), data = long),
   coxph(Surv(years, ended) ~ age + drug, data = subjects))
-links <- switch(model, sim5000 = ~ value(y):cause, pbc_competing = ~ value(log(bili)):cause)
+links <- switch(model, recurrent1000 = , illness1000 = , sim5000 = ~ value(y):cause,
+                pbc_square = ~ value(log(bili)) + poly2(value(log(bili))),
+                pbc_competing = ~ value(log(bili)):cause)
 # Much shorter runs than these understate its effective sample size.
-total <- switch(model, pbc_binary = 10000L, sim5000 = 3000L, 15000L)
+total <- switch(model, pbc_binary = , recurrent1000 = , illness1000 = 10000L, sim5000 = 3000L, 15000L)
 warm_up <- total %/% 7L
 fit <- jm(events, markers, if (on_pbc) "year" else "t", functional_forms = links, n_iter = total,
-          n_burnin = warm_up, n_chains = 2L, cores = 2L, parallel = "multicore")
+          n_burnin = warm_up, n_chains = 2L, cores = 2L, parallel = "multicore",
+          recurrent = if (model == "recurrent1000") "gap" else FALSE)
 seconds <- clock()
 
 lowest <- Inf
-for (block in fit$mcmc[grepl("^betas", names(fit$mcmc)) | names(fit$mcmc) %in% c("sigmas", "gammas", "alphas", "D")]) {
+for (block in fit$mcmc[grepl("^betas", names(fit$mcmc)) | names(fit$mcmc) %in% c("sigmas", "gammas", "alphas", "D", "alphaF"[model == "recurrent1000"], "sigmaF"[model == "recurrent1000"])]) {
   draws <- simplify2array(lapply(block, as.matrix))
   lowest <- min(lowest, apply(draws, 2, posterior::ess_bulk))
 }

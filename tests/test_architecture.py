@@ -8,7 +8,7 @@ from pathlib import Path
 import pmjoint
 
 PACKAGE = Path(pmjoint.__file__).parent
-OF_PYTHON = {"_replace", "_asdict"}
+OF_PYTHON = {"_replace", "_asdict", "_make"}
 
 
 def test_no_layer_reads_anothers_private_attributes():

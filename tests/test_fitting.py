@@ -12,7 +12,9 @@ import pytest
 from scipy import stats
 
 import pmjoint as pj
-from pmjoint._inference import accuracy, nuts, plan
+from pmjoint._inference import accuracy, nuts, plan, shortcut
+from pmjoint._inference.plan import Plan
+from pmjoint._inference.sampling import Options, sample
 from pmjoint._report import tree
 
 from .studies import BILI, LINE, PBC, QUIET, SIMULATED, TRUTH, WEIBULL, pbc_model, simulated
@@ -221,7 +223,7 @@ def test_the_exact_normal_integrator_gets_skewed_tails_right(shape):
 
 
 def test_a_long_tail_towards_a_boundary_is_explored(marginal):
-    model = pj.JointModel(simulated(150, truth=TRUTH | {"re_sd[y:t]": 0.05}), LINE, WEIBULL)
+    model = pj.JointModel(simulated(150, 2, truth=TRUTH | {"re_sd[y:t]": 0.05}), LINE, WEIBULL)
     fits = [model.fit(draws=4000, target_accept=accept, **QUIET) for accept in (None, 0.95)]
     ours, careful = (fit.idata["posterior"]["re_sd"][..., 1] for fit in fits)
     assert (ours < careful.quantile(0.02)).mean() == pytest.approx(0.02, rel=0.4)
@@ -293,3 +295,27 @@ def test_the_correlation_prior_is_lkj():
     correlations = prior_draws(pbc_model("pbc_three")._bound, 4000, 0)[:, -15:]
     marginal = stats.beta(4, 4, loc=-1, scale=2)  # eta - 1 + q / 2
     assert min(stats.kstest(column, marginal.cdf).pvalue for column in correlations.T) > 1e-4
+
+
+def test_a_shortcut_gives_the_posterior_of_the_whole_study():
+    model = pj.JointModel(simulated(2000), LINE, WEIBULL)
+    plan = Plan.make(model._bound.records, model._bound.priors, "marginal", None, 2).with_shortcut()
+    assert plan.shortcut[0].likelihood.subjects < 2000
+    ours = model.fit(draws=4000, **QUIET).summary()
+    whole = model.fit(draws=4000, integration=pj.GaussHermite(4, time_nodes=10), **QUIET).summary()
+    assert ((ours["mean"] - whole["mean"]) / whole["sd"]).abs().max() < 0.08
+    assert (ours["sd"] / whole["sd"] - 1).abs().max() < 0.08
+
+
+def test_a_shortcut_that_is_wrong_is_caught_on_the_draws(monkeypatch):
+    # Three subjects alone inform a coefficient, whose likelihood is then far from quadratic.
+    study = simulated(2000)
+    subjects = study.subjects.assign(rare=0)
+    subjects.loc[subjects.index[subjects["status"] == "censored"][:3], "rare"] = 1
+    hazards = WEIBULL | {"a": pj.Hazard("rare + value(y)", "weibull")}
+    priors = {"a_coef[rare]": pj.Prior("Normal", mu=0, sigma=3)}
+    model = pj.JointModel(pj.Study(study.visits, subjects, **SIMULATED), LINE, hazards, priors)
+    monkeypatch.setattr(shortcut, "_MARGIN", np.inf)
+    plan = Plan.make(model._bound.records, model._bound.priors, "marginal", None, 2).with_shortcut()
+    run = sample(plan, Options(None, None, None, None, None, 1, False))
+    assert plan.shortcut is not None and run.plan.shortcut is None

@@ -16,6 +16,7 @@ from .studies import (
     assert_recovers,
     by_hand,
     covariates,
+    fixed,
     simulated,
 )
 
@@ -131,7 +132,8 @@ def test_discrete_effects_are_recovered_in_order():
     assert fit.random_effects()["mean"].to_numpy()[:, 0] == pytest.approx(
         classes @ support.mean(axis=(0, 1)), abs=0.1
     )
-    assert fit.score(landmark=2, horizon=6)["auc"]["a"] > 0.7
+    aucs = [each.score(landmark=2, horizon=6)["auc"]["a"] for each in (fit, fixed(model, truth))]
+    assert aucs[0] == pytest.approx(aucs[1], abs=0.02) and aucs[1] > 0.6
     assert not fit.posterior_predictive().summary["flagged"].any()
     assert fit.loo().p == pytest.approx(len(truth) - 2, rel=0.25)
     assert fit.population_marker(covariates(1), times=0)["mean"].item() == pytest.approx(

@@ -12,16 +12,16 @@ from pmjoint._kernel.integral import integrate
 from .studies import LINE, SIMULATED, TRUTH, WEIBULL, by_hand, fixed
 
 
-def test_scores_match_riskregression(competing):
+def test_scores_match_riskregression():
     # From Score() in R's riskRegression 2022.11.28. Times and risks are tied, also at the horizon.
     visits, subjects = pj.datasets.pbc()
     bili = visits.groupby("id")["bili"].first().to_numpy()
     risk = np.c_[(bili / (bili + 4)).round(1), (5 / subjects["age"]).round(2)]
     cause = subjects["status"].map({"alive": -1, "dead": 0, "transplanted": 1}).to_numpy()
     predictions = scores.Predictions(
-        0, 7, np.ceil(subjects["years"].to_numpy() * 2) / 2, cause, risk
+        0, 7, ("dead", "transplanted"), np.ceil(subjects["years"].to_numpy() * 2) / 2, cause, risk
     )
-    found = scores.score([predictions], competing._design, 0.95)
+    found = scores.score([predictions], 0.95)
     assert found["auc"].tolist() == pytest.approx([0.8173783, 0.7727636], abs=1e-6)
     assert found["brier"].tolist() == pytest.approx([0.1624754, 0.08027824], abs=1e-6)
     assert found["brier_null"].tolist() == pytest.approx([0.2302216, 0.08331094], abs=1e-6)

@@ -271,7 +271,7 @@ def test_start_and_stop_rows_must_join_up():
     )
     with pytest.raises(pj.DataError, match="overlap or leave a gap"):
         model(VISITS, rows.replace({"start": {0.05: 0.06}}), start="start")
-    with pytest.raises(pj.DataError, match="event before the last row"):
+    with pytest.raises(pj.DataError, match="Follow-up goes on after 'dead'"):
         model(VISITS, rows.assign(status="dead"), start="start")
 
 

@@ -23,7 +23,7 @@ def breaks(text, lag=0.0, at_knots=False):
     """Return each subject's breaks."""
     cohort = STUDY._data.cohort
     formula = Formula.read(parse(text)).learn(cohort, cohort.visits.subject, cohort.visits.time)
-    found = find_breaks(cohort, [(formula, lag)], 10.0, at_knots, [], [])
+    found = find_breaks(cohort, [(formula, lag)], 10.0, at_knots, [])
     return [sorted([*found.common, *found.time[found.subject == i]]) for i in range(3)]
 
 

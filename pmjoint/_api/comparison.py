@@ -66,9 +66,8 @@ def _refuse_different(a: JointModel, b: JointModel) -> None:
     if not (a._bound.has_study and b._bound.has_study):
         same = describe(a._bound) == describe(b._bound)
     else:
-        same = all(
-            x.equals(y) for x, y in zip(used_tables(a._bound), used_tables(b._bound), strict=True)
-        )
+        ours, theirs = used_tables(a._bound), used_tables(b._bound)
+        same = len(ours) == len(theirs) and all(map(pd.DataFrame.equals, ours, theirs))
     if not same:
         raise SpecificationError("These fits are of different data, so they cannot be compared.")
 

@@ -235,7 +235,7 @@ class Fit:
     def _add_subjects(self, cores: int, seed: Seed) -> None:
         model, params = self.model._bound, self._params
         tree.refuse_too_many(model, params)
-        if "re" not in self._tree["posterior"]:
+        if "re" not in self._tree["posterior"] and model.design.effects.q:
             self._tree["posterior"]["re"] = tree.by_subject(
                 model, tree.effects(self._posterior.effect_sampler, params, cores, seed)
             )
@@ -367,11 +367,14 @@ class Fit:
         landmark: Any,
         times: Any = None,
         horizon: Any = None,
+        events: Any = None,
         draws: int = 200,
         ci_prob: float = 0.95,
         return_draws: bool = False,
     ) -> Any:
-        """Predict each cause's cumulative incidence for subjects who are event-free at a landmark.
+        """Predict the risk of each event after a landmark, for subjects who reach it.
+
+        Recurrent hazards have `predict_count` instead.
 
         Parameters
         ----------
@@ -382,6 +385,8 @@ class Fit:
             On the study's clock, and the same for everyone.
         horizon : float, column name, or Series by id
             In place of `times`, one time for each subject.
+        events : DataFrame, optional
+            As for `Study`. Without it, subjects have had none but those in their own rows.
         draws : int
             The number of evenly spaced posterior draws. Random effects are integrated by
             quadrature, so the answer is always the same.
@@ -392,10 +397,65 @@ class Fit:
         -------
         Table
             id, `cause`, `time`, `mean`, `lower` and `upper`, with "event-free" as one more
-            cause. The interval is for the risk given these data, across the parameters.
+            cause: no change of state. The interval is for the risk given these data, across the
+            parameters.
         """
-        question = landmarks.read_landmark_data(self.model._design, visits, subjects, landmark)
-        return risks.predict(question, self._draws(draws), times, horizon, ci_prob, return_draws)
+        question = landmarks.read_landmark_data(
+            self.model._design, visits, subjects, landmark, events
+        )
+        return risks.predict(
+            question, self._draws(draws), "risk", times, horizon, ci_prob, return_draws
+        )
+
+    @waiting("Predicting states")
+    def predict_state(
+        self,
+        visits: Any,
+        subjects: Any = None,
+        *,
+        landmark: Any,
+        times: Any = None,
+        horizon: Any = None,
+        events: Any = None,
+        draws: int = 200,
+        ci_prob: float = 0.95,
+        return_draws: bool = False,
+    ) -> Any:
+        """Predict the probability of being in each state. The first is called "event-free".
+
+        The arguments and columns are those of `predict_risk`, with `state` for `cause`.
+        """
+        question = landmarks.read_landmark_data(
+            self.model._design, visits, subjects, landmark, events
+        )
+        return risks.predict(
+            question, self._draws(draws), "state", times, horizon, ci_prob, return_draws
+        )
+
+    @waiting("Predicting counts")
+    def predict_count(
+        self,
+        visits: Any,
+        subjects: Any = None,
+        *,
+        landmark: Any,
+        times: Any = None,
+        horizon: Any = None,
+        events: Any = None,
+        draws: int = 200,
+        ci_prob: float = 0.95,
+        return_draws: bool = False,
+    ) -> Any:
+        """Predict each recurrent hazard's expected number of events after the landmark.
+
+        The dead have no more. The arguments and columns are those of `predict_risk`.
+        """
+        question = landmarks.read_landmark_data(
+            self.model._design, visits, subjects, landmark, events
+        )
+        return risks.predict(
+            question, self._draws(draws), "count", times, horizon, ci_prob, return_draws
+        )
 
     @waiting("Predicting markers")
     def predict_marker(
@@ -405,16 +465,19 @@ class Fit:
         *,
         times: Any,
         landmark: Any = None,
+        events: Any = None,
         draws: int = 500,
         ci_prob: float = 0.95,
     ) -> Table:
-        """Predict subjects' markers, given their values and survival up to the landmark.
+        """Predict subjects' markers, given their values and events up to the landmark.
 
         The landmark defaults to each subject's last value. The result has id, `marker`, `time`,
         `mean`, `lower` and `upper` for the mean, and `new_lower` and `new_upper` for a new value.
         They are on the scale of the formula's response, such as log(bili).
         """
-        question = landmarks.read_landmark_data(self.model._design, visits, subjects, landmark)
+        question = landmarks.read_landmark_data(
+            self.model._design, visits, subjects, landmark, events
+        )
         return trajectories.predict(question, self._draws(draws), times, ci_prob)
 
     @waiting("Predicting risks")
@@ -457,23 +520,28 @@ class Fit:
         *,
         landmark: Any,
         horizon: float,
+        events: Any = None,
     ) -> Any:
         """Plot one subject's values and trajectory beside the risks, a row for each landmark."""
         from .._report.plots import plot_prediction
 
-        whole = landmarks.read_landmark_data(self.model._design, visits, subjects, None)
+        design, tables = (
+            self.model._design,
+            {"visits": visits, "subjects": subjects, "events": events},
+        )
+        whole = landmarks.read_landmark_data(design, visits, subjects, None, events)
         if len(whole.cohort) != 1:
             raise DataError(
                 f"This plot is for one subject, and the tables hold {len(whole.cohort):,}."
             )
+        design.require("hazards")
+        predict = self.predict_count if design.graph.is_recurrent.all() else self.predict_risk
         predictions = {
             start: (
-                self.predict_risk(
-                    visits, subjects, landmark=start, times=np.linspace(start, horizon, 30)
-                ),
-                self.predict_marker(
-                    visits, subjects, landmark=start, times=np.linspace(0, horizon, 40)
-                ),
+                predict(**tables, landmark=start, times=np.linspace(start, horizon, 30)),
+                self.predict_marker(**tables, landmark=start, times=np.linspace(0, horizon, 40))
+                if design.markers
+                else pd.DataFrame(columns=["marker"]),
             )
             for start in read_time_list(landmark).tolist()
         }
@@ -493,11 +561,11 @@ class Fit:
 
         `landmark` and `horizon` are times on the study's clock, or lists of them in pairs. The
         result has a row for each cause and pair, with `auc`, `brier` and `brier_null`, the Brier
-        score of a model without covariates.
+        score of a model without covariates. A recurrent hazard is scored on its next event.
         """
         data = study_data(self.model.study if study is None else study, "Scoring needs outcomes")
         predictions = scores.predict(self.model._bound, self._draws(draws), data, landmark, horizon)
-        return scores.score(predictions, self.model._design, ci_prob)
+        return scores.score(predictions, ci_prob)
 
     def __repr__(self) -> str:
         return description.describe_fit(

@@ -40,7 +40,7 @@ _KEPT_BUILDS = 16
 
 
 class JointModel:
-    """A joint model of markers and competing risks. It does not change once made.
+    """A joint model of markers and events. It does not change once made.
 
     Parameters
     ----------
@@ -48,7 +48,8 @@ class JointModel:
     markers : mapping of name to Marker
         A bare formula is short for `Marker(formula)`.
     hazards : mapping of name to Hazard
-        One for each cause. A bare formula is short for `Hazard(formula)`.
+        One for each cause, recurrent event or transition. A bare formula is short for
+        `Hazard(formula)`. Either this or `markers` may be empty.
     priors : mapping, optional
         A `Prior` for a variable, such as "dead_coef", or a row, such as "dead_coef[age]". A
         number fixes the parameter.

@@ -17,9 +17,13 @@ class Study:
     ----------
     visits : DataFrame or list of DataFrame
         One row a visit. An empty marker cell is a missed value. A list has a table for each
-        marker, or group of markers. Tables may be from pandas, polars or Arrow.
+        marker, or group of markers. Tables may be from pandas, polars or Arrow. A model with no
+        markers needs none.
     subjects : DataFrame, optional
         One row a subject. Without it, `visits` holds those columns too.
+    events : DataFrame, optional
+        One row for each event that does not end follow-up, with the `id`, `time` and `status`
+        columns. Those up to a subject's entry give its state, clocks and counts on entering.
     id, time : str
         The columns with the subject's id and the visit's time.
     follow_up, status : str
@@ -30,9 +34,16 @@ class Study:
         The column with the time at which a subject entered the study.
     event_after : str, optional
         For events known only to lie in (event_after, follow_up], the column with that lower
-        end. It is empty for exact events and censored subjects.
+        end. It is empty for exact events and censored subjects. In `events`, the interval is
+        (event_after, time].
+    last_seen : str, optional
+        For transitions that are found only at visits, the column with the last time at which a
+        subject's state was known. The default is the time of the last marker value.
+    resume : str, optional
+        The column of `events` with the end of a stay, until which no event can recur.
     start : str, optional
-        If `subjects` has (start, follow_up] rows, the column with their starts.
+        If `subjects` has (start, follow_up] rows, the column with their starts. Any row may end
+        in an event. No event can recur in a gap between rows.
     origin, unit : str, optional
         If times are dates, the column with each subject's date of time 0, and one of "hours",
         "days", "weeks", "months" and "years".
@@ -56,9 +67,12 @@ class Study:
         follow_up: str,
         status: str,
         censored: Any,
+        events: Any = None,
         unknown: Any = None,
         entry: str | None = None,
         event_after: str | None = None,
+        last_seen: str | None = None,
+        resume: str | None = None,
         start: str | None = None,
         origin: str | None = None,
         unit: str | None = None,
@@ -79,8 +93,10 @@ class Study:
             unit,
             early_visits,
             late_visits,
+            resume,
+            last_seen,
         )
-        self._data = StudyData(visits, subjects, names)
+        self._data = StudyData(visits, subjects, names, events)
 
     @classmethod
     def _of(cls, data: StudyData) -> Self:
@@ -103,6 +119,11 @@ class Study:
         """The subjects. From one long table, these are the columns that never change."""
         return self._data.subjects
 
+    @property
+    def events(self) -> pd.DataFrame:
+        """The events table, sorted by subject and time. It is empty if none was given."""
+        return self._data.events
+
     def select(self, ids: Any) -> Self:
         """Return the study of the subjects with these ids."""
         return self._of(self._data.select(ids))
@@ -123,6 +144,7 @@ class Study:
     def __repr__(self) -> str:
         counts = ", ".join(f"{k!r}: {n:,}" for k, n in self._data.status.value_counts().items())
         text = f"Study of {len(self):,} subjects and {len(self.visits):,} visits ({counts})"
+        text += f", with {len(self.events):,} rows of events" if len(self.events) else ""
         unread = np.count_nonzero(~self._data.cohort.outside.is_read)
         return f"{text}, leaving out {unread:,} rows outside follow-up" if unread else text
 

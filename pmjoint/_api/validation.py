@@ -62,10 +62,10 @@ def cross_validate(
         if problems:
             warnings.warn(f"In fold {fold}: {' '.join(problems)}", ConvergenceWarning, stacklevel=2)
     pooled = [
-        scores.Predictions(*parts[0][:2], *map(np.concatenate, list(zip(*parts, strict=True))[2:]))
+        scores.Predictions(*parts[0][:3], *map(np.concatenate, list(zip(*parts, strict=True))[3:]))
         for parts in zip(*(predictions for predictions, _ in results), strict=True)
     ]
-    return scores.score(pooled, model._design, ci_prob)
+    return scores.score(pooled, ci_prob)
 
 
 def _fold(

@@ -10,8 +10,9 @@ from .._inference.bound import BoundModel
 from .._inference.pointwise import precisely
 from .._kernel.likelihood import Likelihood
 from .._kernel.shard import Shard
+from .._model.histories import Histories
 from .._model.records import Records
-from .._model.rows import cumulative_hazard, factors
+from .._model.rows import factors, total
 from .._quadrature.rules import FINE_TIME_NODES
 from .._report.table import Table
 from .._typing import Floats
@@ -64,25 +65,20 @@ def terms(model: BoundModel, params: Floats, re: Any) -> pd.DataFrame:
     }
     if events.has_entry:
         columns["entry"] = precisely(records, events, params).by_subject(Shard.log_entry, params)
-    breaks, at_end, totals = records.breaks(FINE_TIME_NODES), [], []
+    at_end, totals = [], []
     for subject in records.runs():
-        end = records.outcomes.end[subject]
-        at_end.append(
-            [
-                np.exp(r.predictor(factors(params), effects))
-                for r in design.hazards(records.cohort, subject, end)
-            ]
-        )
-        start = records.start[subject]
-        exposure = design.exposure(records.cohort, subject, start, end, breaks, FINE_TIME_NODES)
-        totals.append([cumulative_hazard(rows, params, effects[subject]) for rows in exposure])
-    for name, hazard, total in zip(
+        hazards, at_risk = records.hazards_at(subject, records.outcomes.end[subject])
+        rates = [np.exp(rows.predictor(factors(params), effects)) for rows in hazards]
+        at_end.append(np.reshape(rates, at_risk.T.shape) * at_risk.T)
+        rows = records.event_rows(Histories.recorded(records.outcomes, subject), FINE_TIME_NODES)
+        sums = [total(each, params, effects[subject]) for each in rows[: len(hazards)]]
+        totals.append(np.reshape(sums, at_risk.T.shape))
+    for name, hazard, integral in zip(
         design.causes, np.hstack(at_end), np.hstack(totals), strict=True
     ):
-        columns |= {f"{name}_hazard": hazard, f"{name}_cumulative_hazard": total}
-    return pd.DataFrame(
-        columns | {"survival": np.exp(-np.hstack(totals).sum(axis=0))}, model.study.ids
-    )
+        columns |= {f"{name}_hazard": hazard, f"{name}_cumulative_hazard": integral}
+    transitions = np.hstack(totals)[~design.graph.is_recurrent[design.graph.kind]]
+    return pd.DataFrame(columns | {"survival": np.exp(-transitions.sum(axis=0))}, model.study.ids)
 
 
 def shortcuts(model: BoundModel, params: Floats, re: Any) -> pd.DataFrame:
@@ -102,6 +98,7 @@ def shortcuts(model: BoundModel, params: Floats, re: Any) -> pd.DataFrame:
 
 def integrand(model: BoundModel, params: Floats, subject: Any, effect: str | None) -> Table:
     design = model.design
+    design.require("random effects")
     if not design.effects.is_continuous:
         raise SpecificationError(
             "Discrete effects have no density. See `fit.class_probabilities()`."

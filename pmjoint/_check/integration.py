@@ -22,6 +22,7 @@ _REPLICATES = 16  # other seeds, whose spread is a Monte Carlo rule's standard e
 
 
 def integration_table(model: BoundModel, params: Floats, rules: list[Integration] | None) -> Table:
+    model.design.require("random effects")
     if not model.design.effects.is_continuous:
         raise SpecificationError("Discrete effects are summed exactly: there is nothing to check.")
     if rules is None:

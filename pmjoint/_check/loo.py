@@ -25,6 +25,7 @@ def leave_one_out(
     else:
         values = tree.pointwise(posterior.pointwise, posterior.params, CORES)
     if target == "events":
+        model.design.require("hazards")
         before = model.records.without_events(model.records.outcomes.entry)
         markers = posterior.checked(before, Likelihood(before, posterior.likelihood.time_nodes))
         values = values - tree.pointwise(markers, posterior.params, CORES)

@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass
 from html import escape
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from .._data.incidence import product_limit
+from .._data.outcomes import Outcomes
 from .._data.outside import is_late
 from .._errors import few
 from .._inference.bound import BoundModel
+from .._model.courses import Courses
+from .._model.graph import Graph
 from .._report.table import tails
 from .._simulate import schedule
 from .._simulate.simulation import Simulator, runs
@@ -18,6 +22,7 @@ from .._threads import spread
 from .._typing import Floats, Ints, Seed
 
 _BINS = 8
+_EVENTS_FACTOR = 3  # times the most that a subject of the study had, at which one is censored
 _STATISTICS = ("mean", "change from first value", "sd")
 
 
@@ -30,7 +35,8 @@ class PredictiveCheck:
     curves : DataFrame
         For each marker (its mean, its change from a subject's first value, and its sd) and each
         cause (its Aalen-Johansen incidence): the `observed` curve, and the `median`, `lower` and
-        `upper` of 95% of the simulated ones.
+        `upper` of 95% of the simulated ones. With recurrences or states, each hazard has its
+        Nelson-Aalen cumulative hazard instead, and a recurrent one the sd of subjects' counts too.
     summary : DataFrame
         For each curve, `p`: the share of simulated curves that stray further from the median,
         at their furthest, than the observed one. It is `flagged` if that is below 0.01.
@@ -93,26 +99,23 @@ def check(model: BoundModel, draws: Floats, seed: Seed) -> PredictiveCheck:
                 plan.cohort, np.flatnonzero(plan.measured[name])
             )
 
+    most = _EVENTS_FACTOR * int(np.bincount(records.outcomes.events.subject).max(initial=10))
+
     def replicate(work: tuple[range, np.random.Generator]) -> list[tuple[Any, ...]]:
         simulator, found = Simulator(records, plan, work[0]), []
         for params in draws:
-            _, end, cause, values = simulator.draw(params, work[1])
+            outcomes, values, _ = simulator.draw(params, work[1], most)
             sums = [
-                _sums(
-                    visits.subject[v],
-                    visits.time[v],
-                    np.clip(y, *limits[k][:, v]),
-                    edges[k],
-                    centres[k],
-                )
-                for k, (v, y) in values.items()
+                _sums(subject, time, np.clip(y, *limits[k][:, visit]), edges[k], centres[k])
+                for k, (subject, time, visit, y) in values.items()
             ]
-            found.append((end, cause, *sums))
+            found.append((outcomes, *sums))
         return found
 
-    parts = spread(replicate, zip(runs(plan), rng.spawn(len(runs(plan))), strict=True))
+    every = runs(design, plan)
+    parts = spread(replicate, zip(every, rng.spawn(len(every)), strict=True))
     curves: dict[tuple[str, str], tuple[Floats, Floats]] = {}
-    for j, (name, (subject, time, y, *_)) in enumerate(observed.items(), 2):
+    for j, (name, (subject, time, y, *_)) in enumerate(observed.items(), 1):
         simulated = np.sum([[each[j] for each in part] for part in parts], axis=0)
         sums = np.concatenate([[_sums(subject, time, y, edges[name], centres[name])], simulated])
         with np.errstate(invalid="ignore"):
@@ -123,19 +126,41 @@ def check(model: BoundModel, draws: Floats, seed: Seed) -> PredictiveCheck:
             (name, s): (middles, values) for s, values in zip(_STATISTICS, statistics, strict=True)
         }
 
-    entry, _, end, cause = records.outcomes
-    causes = [*design.causes, *["unknown cause"] * bool((cause == len(design.causes)).any())]
+    entry, end = records.outcomes.entry, records.outcomes.end
     grid = np.linspace(entry.min(), np.quantile(end, 0.95), 41)[1:]
-    outcomes = [(end, cause)] + [
-        tuple(np.concatenate([part[i][j] for part in parts]) for j in (0, 1))
-        for i in range(len(draws))
+    has_unknown = bool((records.outcomes.cause == len(design.graph.statuses)).any())
+    studies = (Outcomes.join([part[i][0] for part in parts]) for i in range(len(draws)))
+    found = [
+        _event_curves(design.graph, each, grid, has_unknown)
+        for each in chain([records.outcomes], studies)
     ]
-    codes = np.arange(len(causes))[:, None]
-    incidences = np.array(
-        [product_limit(t, 1.0 * (c == codes), entry).incidence(grid) for t, c in outcomes]
-    )
-    curves |= {(name, "incidence"): (grid, incidences[:, k]) for k, name in enumerate(causes)}
+    curves |= {key: (grid, np.array([each[key] for each in found])) for key in found[0]}
     return _compare(curves)
+
+
+def _event_curves(
+    graph: Graph, outcomes: Outcomes, grid: Floats, has_unknown: bool
+) -> dict[tuple[str, str], Floats]:
+    """Summarise a study's events as they were recorded."""
+    if not graph.hazards:
+        return {}
+    if graph.is_competing:
+        causes = [*graph.hazards, *["unknown cause"] * has_unknown]
+        ended = 1.0 * (outcomes.cause == np.arange(len(causes))[:, None])
+        incidence = product_limit(outcomes.end, ended, outcomes.entry).incidence(grid)
+        return {(name, "incidence"): each for name, each in zip(causes, incidence, strict=True)}
+    courses, curves = Courses(graph, outcomes), {}
+    for k, name in enumerate(graph.hazards):
+        episodes = courses.episodes(graph.risk_set(k), outcomes.entry)
+        own = episodes.where(episodes.event == k)
+        steps = product_limit(episodes.stop, 1.0 * (episodes.event == k)[None], episodes.start)
+        curves[name, "cumulative hazard"] = steps.cumulative_hazard(grid)[0]
+        if graph.is_recurrent[graph.kind[k]]:
+            # A missing frailty or count shows in how unevenly the events fall among subjects.
+            counts = np.zeros((len(outcomes.end), len(grid) + 1))
+            np.add.at(counts, (own.history, np.searchsorted(grid, own.stop)), 1)
+            curves[name, "sd of the count"] = counts.cumsum(axis=1)[:, :-1].std(axis=0)
+    return curves
 
 
 def _compare(curves: dict[tuple[str, str], tuple[Floats, Floats]]) -> PredictiveCheck:

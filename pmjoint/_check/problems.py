@@ -62,7 +62,7 @@ def notes(posterior: Posterior) -> list[str]:
     ]:
         found.append(f"The data overruled the default prior of {few(widened)}, so it was widened.")
     for name, cause in design.causes.items():
-        if cause.state["ties"] > max(cause.state["count"] / 4, 10):
+        if not cause.spec.recurrent and cause.state["ties"] > max(cause.state["count"] / 4, 10):
             found.append(
                 f"Many times of {name!r} are tied, and are taken as exact. If events are found "
                 "only at visits, give `event_after=`, or risks by those times will be too low."

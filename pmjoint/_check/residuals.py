@@ -9,7 +9,8 @@ from .._data.incidence import product_limit
 from .._errors import choose
 from .._inference.posterior import Posterior
 from .._kernel.shard import Shard
-from .._model.rows import cumulative_hazard, factors
+from .._model.records import Records
+from .._model.rows import factors, total
 from .._report.summaries import average, given_params
 from .._report.table import Table, with_keys
 from .._typing import Floats
@@ -18,6 +19,7 @@ _TIME_NODES = 22
 
 
 def _marker_table(posterior: Posterior, draws: Floats) -> pd.DataFrame:
+    posterior.model.design.require("markers")
     records, means = posterior.model.records, given_params(posterior, Shard.means)
     markers = [(marker, records.values[name]) for name, marker in records.design.markers.items()]
     rows = [marker.trajectory(records.cohort, v.subject, v.time) for marker, v in markers]
@@ -73,22 +75,10 @@ def residuals(posterior: Posterior, kind: str, draws: Floats) -> Table:
         posterior.model.design,
         posterior.effect_sampler,
     )
-    entry, after, end, cause = records.outcomes
-    subject, causes = np.arange(len(end)), len(design.causes)
-    # An event in an interval counts at its middle, and one of unknown cause by the hazards' shares.
-    time, nodes = (after + end) / 2, max(posterior.likelihood.time_nodes, _TIME_NODES)
-    exposure = design.exposure(records.cohort, subject, entry, time, records.breaks(nodes), nodes)
-    unknown = np.flatnonzero(cause == causes)
-    at_event = design.hazards(records.cohort, unknown, time[unknown])
-
-    def evaluate(params: Floats, rng: np.random.Generator) -> Floats:
-        effects = sampler.draw(params, rng)
-        events = 1.0 * (cause == np.arange(causes)[:, None])
-        hazards = np.exp([rows.predictor(factors(params), effects) for rows in at_event])
-        events[:, unknown] = hazards / hazards.sum(axis=0)
-        return np.array([events, [cumulative_hazard(rows, params, effects) for rows in exposure]])
-
-    events, expected = average(evaluate, draws)
+    design.require("hazards")
+    subject, causes = np.arange(len(records.cohort)), len(design.causes)
+    spells = _Spells(records, max(posterior.likelihood.time_nodes, _TIME_NODES))
+    events, expected = average(lambda p, rng: spells.by_subject(p, sampler.draw(p, rng)), draws)
     frame = pd.DataFrame(
         {
             "cause": np.repeat(list(design.causes), len(subject)),
@@ -100,20 +90,28 @@ def residuals(posterior: Posterior, kind: str, draws: Floats) -> Table:
     )
     if kind == "martingale":
         # A residual leans against its own expected count, and against effects fitted to its event.
-        midway = design.hazards(records.cohort, subject, np.full(len(end), np.median(time)))
-        typical = factors(draws.mean(axis=0)), np.zeros((len(end), design.effects.q))
+        midway = design.hazards(
+            records.cohort, subject, np.full(len(subject), np.median(records.outcomes.end))
+        )
+        typical = factors(draws.mean(axis=0)), np.zeros((len(subject), design.effects.q))
         return Table.of(
             _with_ids(posterior, frame),
             "plot_martingale",
             predictor=np.hstack([rows.predictor(*typical) for rows in midway]),
         )
     # Each draw's residuals are unit exponential under the model. Their posterior mean is not.
-    rng, curves = np.random.default_rng(0), []
-    grids = np.quantile(expected, 0.98, axis=1)[:, None] * np.linspace(0, 1, 50)
-    for params in draws[:: max(len(draws) // 30, 1)]:
-        curves.append(
-            [_cumulative_hazard(*each) for each in zip(*evaluate(params, rng), grids, strict=True)]
-        )
+    rng = np.random.default_rng(0)
+    drawn = [spells.draw(p, sampler.draw(p, rng), rng) for p in draws[:: max(len(draws) // 30, 1)]]
+    grids = np.array([np.quantile(np.r_[0, each], 0.98) for each, _ in drawn[0]])[
+        :, None
+    ] * np.linspace(0, 1, 50)
+    curves = [
+        [
+            product_limit(r, ended[None]).cumulative_hazard(grid)[0]
+            for (r, ended), grid in zip(each, grids, strict=True)
+        ]
+        for each in drawn
+    ]
     return Table.of(
         _with_ids(posterior, frame.drop(columns="expected")),
         "plot_cox_snell",
@@ -122,7 +120,57 @@ def residuals(posterior: Posterior, kind: str, draws: Floats) -> Table:
     )
 
 
-def _cumulative_hazard(events: Floats, residual: Floats, grid: Floats) -> Floats:
-    """Estimate the residuals' own cumulative hazard, which should be the identity."""
-    steps = product_limit(residual, events[None])
-    return np.r_[0, np.cumsum(steps.hazards[0])][np.searchsorted(steps.times, grid, "right")]
+class _Spells:
+    """Each hazard's time at risk from entry, cut at its events, in each possible history."""
+
+    def __init__(self, records: Records, nodes: int) -> None:
+        histories = records.histories(np.arange(len(records.cohort)), nodes)
+        self._subject, self._log_weight = histories.subject, histories.log_weight
+        self._firsts, found = np.flatnonzero(np.diff(histories.subject, prepend=-1)), {}
+        every = records.episodes(histories, records.outcomes.entry)
+        for risk_set, episodes in zip(records.design.graph.risk_sets, every, strict=True):
+            apart = episodes._replace(history=np.arange(len(episodes.history)))
+            rows = records.episode_rows(risk_set, histories.subject[episodes.history], apart, nodes)
+            for k, (exposure, event) in zip(risk_set.hazards, rows, strict=True):
+                found[k] = episodes.history, 1.0 * (episodes.event == k), exposure, event
+        self._hazards = [found[k] for k in sorted(found)]
+
+    def _evaluate(self, params: Floats, effects: Floats) -> tuple[list[Floats], Floats]:
+        """Return each hazard's integral by episode, and each history's probability given b."""
+        totals, log_weight = [], self._log_weight.copy()
+        for history, _, exposure, event in self._hazards:
+            own = effects[self._subject[history]]
+            totals.append(total(exposure, params, own))
+            log_weight += np.bincount(
+                history, total(event, params, own) - totals[-1], len(log_weight)
+            )
+        weight = np.exp(log_weight - np.maximum.reduceat(log_weight, self._firsts)[self._subject])
+        return totals, weight / np.add.reduceat(weight, self._firsts)[self._subject]
+
+    def by_subject(self, params: Floats, effects: Floats) -> Floats:
+        """Return the events and the cumulative hazards, shape (2, hazards, subjects)."""
+        totals, weight = self._evaluate(params, effects)
+        found = [
+            [
+                np.bincount(self._subject[history], weight[history] * x, len(effects))
+                for x in (ended, integral)
+            ]
+            for (history, ended, *_), integral in zip(self._hazards, totals, strict=True)
+        ]
+        return np.array(found).swapaxes(0, 1)
+
+    def draw(
+        self, params: Floats, effects: Floats, rng: np.random.Generator
+    ) -> list[tuple[Floats, Floats]]:
+        """Draw each subject's history. Return each hazard's integral and event, by spell."""
+        totals, weight = self._evaluate(params, effects)
+        chosen, found = (
+            np.searchsorted(np.cumsum(weight), np.arange(len(effects)) + rng.random(len(effects))),
+            [],
+        )
+        for (history, ended, *_), integral in zip(self._hazards, totals, strict=True):
+            kept = np.isin(history, chosen)
+            is_new = (np.diff(history[kept], prepend=-1) != 0) | (np.roll(ended[kept], 1) > 0)
+            spell = np.cumsum(is_new) - 1
+            found.append((np.bincount(spell, integral[kept]), np.bincount(spell, ended[kept])))
+        return found

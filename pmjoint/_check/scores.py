@@ -6,10 +6,13 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from .._data.outcomes import Outcomes
 from .._data.study import StudyData
 from .._errors import DataError, SpecificationError
 from .._inference.bound import BoundModel
-from .._model.design import Design, read_outcomes
+from .._model.courses import Courses
+from .._model.graph import Graph
+from .._model.records import Records
 from .._predict import landmarks, risks
 from .._report.table import Scores, tails
 from .._threads import spread
@@ -23,6 +26,7 @@ class Predictions(NamedTuple):
 
     landmark: float
     horizon: float
+    names: tuple[str, ...]  # of the first causes, which are scored
     end: Floats
     cause: Ints
     risk: Floats  # (subjects, causes)
@@ -47,18 +51,47 @@ def predict(
     model: BoundModel, draws: Floats, study: StudyData, landmark: Any, horizon: Any
 ) -> list[Predictions]:
     design, found = model.design, []
-    entry, _, end, cause = read_outcomes(study, design.specification.hazards)
+    design.require("hazards")
+    outcomes = (
+        Records.of(design, study).outcomes
+        if not design.graph.is_competing
+        else design.outcomes(study.cohort, study.entry, study.end, {})
+    )
     for start, stop in windows(landmark, horizon):
-        at_risk = (entry <= start) & (end > start)
+        at_risk = np.flatnonzero((outcomes.entry <= start) & (outcomes.end > start))
         risk = np.empty((0, len(design.causes)))
-        if at_risk.any():
+        if len(at_risk):
             cohort = study.select(study.ids[at_risk]).cohort
             records = landmarks.at_landmark(design, cohort, np.full(len(cohort), start))
             times = np.full((len(cohort), 1), stop)
             risk = np.vstack(
-                risks.incidence(records, draws, times, lambda r: r[..., :-1, 0].mean(axis=0))
+                risks.forecast(records, draws, times, "first", lambda r: r[..., 0].mean(axis=0))
             )
-        found.append(Predictions(start, stop, end[at_risk], cause[at_risk], risk))
+        end, cause = outcomes.end[at_risk], outcomes.cause[at_risk]
+        every = Predictions(start, stop, tuple(design.causes), end, cause, risk)
+        found += (
+            [every]
+            if design.graph.is_competing
+            else _by_hazard(design.graph, outcomes.take(at_risk), every)
+        )
+    return found
+
+
+def _by_hazard(graph: Graph, outcomes: Outcomes, every: Predictions) -> list[Predictions]:
+    """Judge each hazard by its next event, among those who can have one. Other ends compete."""
+    courses, landmark, found = Courses(graph, outcomes), np.full(len(every.end), every.landmark), []
+    state = courses.at(np.arange(len(landmark)), landmark, False).state
+    paths = graph.reachable() | np.eye(len(graph.at_risk), dtype=bool)
+    for k, name in enumerate(graph.hazards):
+        episodes = courses.episodes(graph.risk_set(k), outcomes.entry)
+        own = episodes.where((episodes.event == k) & (episodes.stop > every.landmark))
+        is_unknown = (every.cause == len(graph.statuses)) & graph.is_absorbing[graph.kind[k]]
+        end, cause = every.end.copy(), np.where(is_unknown, 2, np.where(every.cause < 0, -1, 1))
+        np.minimum.at(end, own.history, own.stop)
+        cause[own.history] = 0
+        can = (paths @ graph.at_risk[:, k])[state]
+        risk = np.c_[every.risk[can, k], np.zeros(can.sum())]
+        found.append(every._replace(names=(name,), end=end[can], cause=cause[can], risk=risk))
     return found
 
 
@@ -66,7 +99,7 @@ class _Window:
     """One landmark and horizon. Its estimates take a count for each subject, for the bootstrap."""
 
     def __init__(self, predictions: Predictions) -> None:
-        landmark, horizon, end, cause, self.risk = predictions
+        landmark, horizon, _, end, cause, self.risk = predictions
         if not (end >= horizon).any():
             advice = f" The longest follow-up is {end.max():g}." if len(end) else ""
             raise DataError(
@@ -116,9 +149,12 @@ class _Window:
         return np.array(rows)
 
 
-def score(predictions: list[Predictions], design: Design, ci_prob: float) -> Scores:
+def score(predictions: list[Predictions], ci_prob: float) -> Scores:
     scores, calibration, z = [], [], ndtri(tails(ci_prob)[1])
+    followed = {each[:2] for each in predictions if (each.end >= each.horizon).any()}
     for each in predictions:
+        if each[:2] in followed and not (each.end >= each.horizon).any():
+            continue  # nobody could have this event, or nobody went without it
         window, n = _Window(each), len(each.end)
         # Resampling in order of outcome keeps the intervals from depending on the ids.
         order = np.argsort(np.lexsort([*each.risk.T, each.cause, each.end]))
@@ -132,7 +168,7 @@ def score(predictions: list[Predictions], design: Design, ci_prob: float) -> Sco
             np.nan
         )
         lower, upper = np.clip(estimate - margin, 0, 1), np.clip(estimate + margin, 0, 1)
-        for k, name in enumerate(design.causes):
+        for k, name in enumerate(each.names):
             keys = {"cause": name, "landmark": each.landmark, "horizon": each.horizon}
             row = keys | {"at_risk": n, "cases": int(window.is_case[k].sum())}
             for j, measure in enumerate(("auc", "brier")):

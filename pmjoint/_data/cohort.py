@@ -34,10 +34,15 @@ class Cohort:
     recorded: Timeline  # every row of the visits table, read or not
     landmark: Floats | None = None
     end: Floats | None = None  # of follow-up, where visits after it are treated apart
+    events: Timeline | None = None  # those that do not end follow-up
     _covariates: dict[Any, Covariate] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
-    def read(cls, visits: Any, subjects: Any, names: Names) -> Self:
+    def read(cls, visits: Any, subjects: Any, names: Names, events: Any = None) -> Self:
+        if visits is None and subjects is None:
+            raise DataError("Give the visits, the subjects or both.")
+        if visits is None:
+            visits = pd.DataFrame({names.id: [], names.time: []})
         visits = tables.read_visits(visits, [names.id, names.time])
         visit_ids = col.read_ids(visits, names.id, "visits")
         if subjects is None:
@@ -49,7 +54,7 @@ class Cohort:
         if subject_ids.empty:
             raise DataError("There are no subjects.")
         ids = pd.Index(subject_ids.unique(), name=names.id).sort_values()
-        owner, visitor = ids.get_indexer(pd.Index(subject_ids)), _match(visit_ids, ids)
+        owner, visitor = ids.get_indexer(pd.Index(subject_ids)), _match(visit_ids, ids, "visits")
         visits[visit_ids.name], subjects[subject_ids.name] = visit_ids, subject_ids
 
         def origins(column: pd.Series) -> pd.Series | None:
@@ -64,7 +69,7 @@ class Cohort:
             origin = origins(column)
             dates = None if origin is None else origin.take(subject)
             table[column.name] = values = col.read_times(
-                column, ids[subject], dates, names.unit, signed=table is visits
+                column, ids[subject], dates, names.unit, signed=table is not subjects
             )
             return values
 
@@ -79,11 +84,24 @@ class Cohort:
             f"Column {names.id!r} of the subjects table lists an id twice,",
             "It takes one row a subject, or (start, stop] rows with `start=`.",
         )
+        listed = None
+        if events is not None and len(events := col.tidy(events, "events")):
+            event_ids = col.read_ids(events, names.id, "events")
+            events[event_ids.name], who = event_ids, _match(event_ids, ids, "events")
+            when = times(events, names.time, "events", who)
+            bounds = {
+                name: times(events, name, "events", who)
+                for name in (names.event_after, names.resume)
+                if name and (name == names.resume or col.find(name, events.columns))
+            }
+            tables.check_events(events, event_ids, when, bounds, names)
+            listed = Timeline.sort(events, who, when, len(ids))
         cohort = cls(
             names,
             ids,
             Timeline.sort(subjects, owner, start, len(ids)),
             Timeline.sort(visits, visitor, np.nan_to_num(time), len(ids)),
+            events=listed,
         )
         if names.late_visits == "drop" and cohort.has(names.follow_up):
             end = cohort.per_subject(names.follow_up, last=True, optional=True)
@@ -245,16 +263,16 @@ def _kind(label: Any) -> str:
     return "numbers" if pd.api.types.is_number(label) else type(label).__name__
 
 
-def _match(visit_ids: pd.Series, ids: pd.Index) -> Ints:
-    """Find each visit's subject."""
+def _match(visit_ids: pd.Series, ids: pd.Index, what: str) -> Ints:
+    """Find the subject of each row of the visits or the events."""
     kinds = [_kind(v) for v in (*visit_ids[:1], ids[0])]
     if len(set(kinds)) > 1:
         raise DataError(
-            f"Column {ids.name!r} holds {kinds[0]} in the visits table ({few(visit_ids, 3)}) but "
+            f"Column {ids.name!r} holds {kinds[0]} in the {what} table ({few(visit_ids, 3)}) but "
             f"{kinds[1]} in the subjects table ({few(ids, 3)}). Convert one to match the other."
         )
     subject = ids.get_indexer(pd.Index(visit_ids))
-    problem = f"Column {ids.name!r} has visits but no row in the subjects table"
+    problem = f"Column {ids.name!r} has {what} but no row in the subjects table"
     col.refuse(subject < 0, visit_ids, problem)
     return subject
 

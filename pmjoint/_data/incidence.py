@@ -16,9 +16,15 @@ class Steps(NamedTuple):
         """Survival before the first time, and then after each."""
         return np.cumprod(np.r_[1.0, 1 - self.hazards.sum(axis=0)])
 
+    def cumulative_hazard(self, times: Floats) -> Floats:
+        """Return each cause's Nelson-Aalen estimate, shape (causes, times)."""
+        return self._at(np.cumsum(self.hazards, axis=1), times)
+
     def incidence(self, times: Floats) -> Floats:
         """Return each cause's cumulative incidence, shape (causes, times)."""
-        totals = np.cumsum(self.hazards * self.survival[:-1], axis=1)
+        return self._at(np.cumsum(self.hazards * self.survival[:-1], axis=1), times)
+
+    def _at(self, totals: Floats, times: Floats) -> Floats:
         return np.pad(totals, ((0, 0), (1, 0)))[:, np.searchsorted(self.times, times, "right")]
 
 

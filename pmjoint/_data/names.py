@@ -24,6 +24,8 @@ class Names:
     unit: str | None = None
     early_visits: str | None = None
     late_visits: str | None = None
+    resume: str | None = None
+    last_seen: str | None = None
 
     def __post_init__(self) -> None:
         for option in ("early_visits", "late_visits"):
@@ -33,11 +35,20 @@ class Names:
             choose(col.DAYS, self.unit, "unit")
         elif self.origin is not None:
             raise SpecificationError("`origin=` needs `unit=` too, such as 'years'.")
+        if self.last_seen is not None and self.event_after is None:
+            raise SpecificationError("`last_seen=` is for transitions that have `event_after=`.")
         if both := set(self.censored) & set(self.unknown):
             raise SpecificationError(f"{few(both)} cannot mean both censored and unknown.")
 
     @property
     def columns(self) -> set[str]:
         """The columns that have a role."""
-        optional = (self.entry, self.event_after, self.start, self.origin)
+        optional = (
+            self.entry,
+            self.event_after,
+            self.start,
+            self.origin,
+            self.resume,
+            self.last_seen,
+        )
         return {self.id, self.time, self.follow_up, self.status, *filter(None, optional)}

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 from .._errors import DataError, SpecificationError, few
-from .._typing import Bools, Ints
 from . import columns as col
 from .cohort import Cohort
+from .events import among, refuse_impossible_times
 from .names import Names
-from .outside import ROUNDING
+from .outside import is_late
 from .tables import SOURCE
 
 
@@ -26,7 +26,7 @@ def as_labels(labels: Any) -> tuple[Any, ...]:
 class StudyData:
     """Checked tables. `pmjoint.Study` describes them."""
 
-    def __init__(self, visits: Any, subjects: Any, names: Names) -> None:
+    def __init__(self, visits: Any, subjects: Any, names: Names, events: Any = None) -> None:
         time, follow_up, status, start = names.time, names.follow_up, names.status, names.start
         entry, event_after = names.entry, names.event_after
         if time == follow_up:
@@ -35,7 +35,7 @@ class StudyData:
             raise SpecificationError("A list of visits tables needs a subjects table too.")
         if start is not None and subjects is None:
             raise SpecificationError("`start=` needs a subjects table with (start, stop] rows.")
-        self.cohort = cohort = Cohort.read(visits, subjects, names)
+        self.cohort = cohort = Cohort.read(visits, subjects, names, events)
         self.is_one_table = subjects is None
         self.status = col.plain(cohort.per_subject(status, is_time=False, last=True))
         self.end = cohort.per_subject(follow_up, last=True).to_numpy()
@@ -46,11 +46,13 @@ class StudyData:
         if entry is not None:
             self.entry = np.maximum(self.entry, cohort.per_subject(entry).to_numpy())
         self.after = self.end
-        if event_after is not None:
+        in_events = cohort.events is not None and event_after in cohort.events.frame
+        if event_after is not None and (cohort.has(event_after) or not in_events):
             after = cohort.per_subject(event_after, last=True, optional=True).to_numpy()
             self.after = np.where(np.isnan(after), self.end, after)
         self.cohort = replace(cohort, end=self.end)
         self._check_times()
+        refuse_impossible_times(self.cohort, self.end)
 
     def _check_periods(self, start: str) -> None:
         periods, names = self.cohort.subjects, self.cohort.names
@@ -59,17 +61,19 @@ class StudyData:
         stop = col.require(periods.frame, names.follow_up, "subjects").to_numpy()
         col.refuse(stop <= periods.time, ids, f"{names.follow_up!r} is not after {start!r}")
         continued = np.diff(periods.subject, append=-1) == 0
-        col.refuse(
-            continued & ~np.isclose(stop, np.roll(periods.time, -1), rtol=ROUNDING, atol=0),
-            ids,
-            f"The rows from {start!r} to {names.follow_up!r} overlap or leave a gap",
+        status, following = (
+            col.require(periods.frame, names.status, "subjects"),
+            np.roll(periods.time, -1),
         )
-        status = col.require(periods.frame, names.status, "subjects")
+        # Only a recurrent hazard can pause, so without any such events a gap is a slip.
+        may_pause = (
+            self.cohort.events is not None or (continued & ~among(status, names.censored)).any()
+        )
         col.refuse(
-            continued & ~among(status, names.censored),
+            continued & (is_late(stop, following) | (is_late(following, stop) & (not may_pause))),
             ids,
-            f"Column {names.status!r} has an event before the last row",
-            "Recurrent events are not supported.",
+            f"The rows from {start!r} to {names.follow_up!r} overlap"
+            + " or leave a gap" * (not may_pause),
         )
 
     def _check_times(self) -> None:
@@ -84,31 +88,11 @@ class StudyData:
             f"Column {names.event_after!r} is not between entry and {names.follow_up!r}",
         )
         col.refuse(
-            (self.after < self.end) & self._has_status(names.censored),
+            (self.after < self.end) & among(self.status, names.censored),
             ids,
             f"Column {names.event_after!r} gives an interval, but there is no event,",
             "Leave it empty for censored subjects.",
         )
-
-    def _has_status(self, labels: tuple[Any, ...]) -> Bools:
-        return among(self.status, labels)
-
-    def causes(self, claims: dict[str, tuple[Any, ...]]) -> Ints:
-        """Number each subject's cause: -1 if censored, and len(claims) if unknown."""
-        names = self.cohort.names
-        meanings = [names.censored, *claims.values(), names.unknown]
-        cause = np.full(len(self), -2)
-        for code, labels in enumerate(meanings, -1):
-            cause[self._has_status(labels)] = code
-        stray = cause == -2
-        col.refuse(
-            stray,
-            self.ids,
-            f"Column {names.status!r} holds {few(self.status[stray])}, which no cause claims,",
-            f"The known labels are {few((v for labels in meanings for v in labels), 20)}. Correct "
-            "the spelling, or list it in `censored=`, `unknown=` or `Hazard(status=)`.",
-        )
-        return cause
 
     @property
     def ids(self) -> pd.Index:
@@ -130,6 +114,15 @@ class StudyData:
         constant = [name for name in frame if not visits.changed(frame[name]).any()]
         return frame[constant].take(visits.bounds[:-1]).reset_index(drop=True)
 
+    @property
+    def events(self) -> pd.DataFrame:
+        """The events table, sorted by subject and time."""
+        names, listed = self.cohort.names, self.cohort.events
+        if listed is None:
+            columns = [names.id, names.time, names.status, *filter(None, [names.resume])]
+            return pd.DataFrame(columns=columns)
+        return listed.frame.copy(deep=False)
+
     def select(self, ids: Any) -> Self:
         """Return the study of the subjects with these ids."""
         ids = pd.Index(ids)
@@ -138,13 +131,11 @@ class StudyData:
         chosen = self.ids.isin(ids)
         tables = self.cohort.recorded, self.cohort.subjects
         visits, subjects = (table.frame[chosen[table.subject]] for table in tables)
-        return type(self)(visits, None if self.is_one_table else subjects, self.cohort.names)
+        listed = self.cohort.events
+        events = listed and listed.frame[chosen[listed.subject]]
+        return type(self)(
+            visits, None if self.is_one_table else subjects, self.cohort.names, events
+        )
 
     def __len__(self) -> int:
         return len(self.ids)
-
-
-def among(status: pd.Series, labels: tuple[Any, ...]) -> Bools:
-    # Python's own equality, by which True, 1 and 1.0 are one label.
-    codes, found = pd.factorize(status)
-    return np.array([label in labels for label in found.tolist()], bool)[codes]

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from .._errors import DataError
+from .._typing import Floats
 from . import columns as col
+from .names import Names
 
 SOURCE = "(table)"  # the column that numbers the table of each row, where a list was given
 
@@ -28,6 +31,26 @@ def read_visits(visits: Any, keys: list[str]) -> pd.DataFrame:
         [frame.apply(col.widen) for frame in frames if len(frame)] or frames, ignore_index=True
     )
     return stacked.reindex(columns=list(dict.fromkeys(c for frame in frames for c in frame)))
+
+
+def check_events(
+    table: pd.DataFrame, ids: pd.Series, time: Floats, bounds: dict[str, Floats], names: Names
+) -> None:
+    """Check an events table on its own. `bounds` has its `event_after` and `resume` times."""
+    status = col.plain(col.require(table, names.status, "events"))
+    for name, missing in ((names.time, np.isnan(time)), (names.status, status.isna().to_numpy())):
+        col.refuse(missing, ids, f"Column {name!r} of the events table is missing")
+    col.refuse(
+        pd.DataFrame({"id": ids, "time": time, "status": status}).duplicated().to_numpy(),
+        ids,
+        "The events table lists the same event twice",
+        "Drop the copy or, if there were two, give them their own times.",
+    )
+    for name, values in bounds.items():
+        side, wrong = (
+            ("before", values < time) if name == names.resume else ("after", values > time)
+        )
+        col.refuse(wrong, ids, f"Column {name!r} of the events table is {side} {names.time!r}")
 
 
 def holding(frame: pd.DataFrame, name: Any) -> pd.Series:

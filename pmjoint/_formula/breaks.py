@@ -49,14 +49,14 @@ def find_breaks(
     lagged: list[tuple[Formula, float]],
     horizon: float,
     at_knots: bool,
-    common: list[float],
     own: list[tuple[Ints, Floats]],
 ) -> Breaks:
-    """Add the breaks of formulas, each read at a lag, to those `common` to all and by subject.
+    """Add the breaks of formulas, each read at a lag, to subjects' `own`.
 
     `horizon` is the study's longest follow-up. Predictions and simulations may go past it.
     """
-    common, own = list(common), list(own)
+    common: list[float] = []
+    own = list(own)
     for formula, lag in dict.fromkeys(lagged):
         found = _FOUND.setdefault(cohort, WeakKeyDictionary()).setdefault(formula, {})
         if (horizon, at_knots) not in found:

@@ -3,7 +3,7 @@
 import ast
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -20,10 +20,12 @@ from .._errors import DataError, SpecificationError, few
 from .._typing import Floats, Ints
 from .expressions import HELD_TIME, Evaluator, is_visit_factor
 from .functions import STATEFUL
-from .language import called, check, columns_in
+from .language import COUNT, called, check, columns_in, with_counts
 from .parsing import Parsed, misreadings, parse
 
 MAX_COLUMNS = 500
+
+type Counts = Mapping[str, Floats]  # of each hazard's events so far, by row
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,13 +40,17 @@ class Formula:
 
     @classmethod
     def read(cls, parsed: Parsed, special: Collection[str] = ()) -> Self:
-        """Check a parsed formula. Calls of the `special` functions are set aside."""
+        """Check a parsed formula. Calls of the `special` functions are set aside.
+
+        Only a hazard has such functions, and only it can read counts of events.
+        """
         terms, aliases = parsed.terms, parsed.aliases
         factors = {factor.expr: factor for term in terms for factor in term.factors}
         uses = Counter(aliases.label(code) for code in factors)
         trees, calls, renamed = {}, {}, {}
         for code, factor in factors.items():
             text, label, tree = aliases.written(code), aliases.label(code), aliases.tree(factor)
+            tree = with_counts(tree) if special else tree
             check(text, tree, special)
             found = [node for node in ast.walk(tree) if called(node) in special]
             if found and found != [tree]:
@@ -72,9 +78,16 @@ class Formula:
     @cached_property
     def columns(self) -> list[str]:
         """The table columns that it reads."""
-        return list(
-            dict.fromkeys(name for tree in self.trees.values() for name in columns_in(tree))
-        )
+        return [name for name in self._names if not name.startswith(COUNT)]
+
+    @cached_property
+    def counted(self) -> list[str]:
+        """The hazards whose counts it reads."""
+        return [name.removeprefix(COUNT) for name in self._names if name.startswith(COUNT)]
+
+    @property
+    def _names(self) -> dict[str, None]:
+        return dict.fromkeys(name for tree in self.trees.values() for name in columns_in(tree))
 
     @property
     def labels(self) -> list[str]:
@@ -167,10 +180,17 @@ class Formula:
         return any(self.state.get("time") in columns_in(node) for node in comparisons)
 
     def frame(
-        self, cohort: Cohort, subject: Ints, time: Floats, is_hazard: bool = False
+        self,
+        cohort: Cohort,
+        subject: Ints,
+        time: Floats,
+        is_hazard: bool = False,
+        counts: Counts | None = None,
     ) -> pd.DataFrame:
-        """Look up the covariates at each subject's time."""
+        """Look up the covariates at each subject's time. Without `counts`, those are 0."""
         values: dict[str, Any] = {cohort.names.time: time}
+        for name in self.counted:
+            values[COUNT + name] = np.zeros(len(time)) if counts is None else counts[name]
         if self._compares_time:
             values[HELD_TIME] = time
         for name, levels in self.state["levels"].items():
@@ -196,8 +216,15 @@ class Formula:
             col.refuse(bad.any(axis=1), ids, f"{label!r} is not a finite number", advice)
         return values
 
-    def rows(self, cohort: Cohort, subject: Ints, time: Floats, is_hazard: bool = False) -> Floats:
-        frame = self.frame(cohort, subject, time, is_hazard)
+    def rows(
+        self,
+        cohort: Cohort,
+        subject: Ints,
+        time: Floats,
+        is_hazard: bool = False,
+        counts: Counts | None = None,
+    ) -> Floats:
+        frame = self.frame(cohort, subject, time, is_hazard, counts)
         return self.evaluate(frame, cohort.ids[subject])
 
     def evaluator(self, frame: pd.DataFrame, learn_into: dict[str, Any] | None = None) -> Evaluator:

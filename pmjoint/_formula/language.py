@@ -13,6 +13,7 @@ import numpy as np
 from .._errors import SpecificationError, few, suggest
 from .functions import ELEMENTWISE, FUNCTIONS
 
+COUNT = "`count` "  # begins the name of a count's column, which no formula can write
 _KEYWORDS = {"df", "knots", "degree", "reference", "lag"}
 _SYNTAX = (
     *(ast.Name, ast.Load, ast.Constant, ast.Call, ast.keyword, ast.List, ast.Tuple),
@@ -77,6 +78,21 @@ def _joins_values(node: ast.AST) -> bool:
 def called(node: ast.AST) -> str | None:
     """Return the function's name, if this is a call."""
     return node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else None
+
+
+class _Counts(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        match node:
+            case ast.Call(func=ast.Name(id="count"), args=[ast.Name(id=name)], keywords=[]):
+                return ast.Name(COUNT + name)
+            case ast.Call(func=ast.Name(id="count")):
+                raise SpecificationError("count() takes a hazard's name, its key in `hazards`.")
+        return self.generic_visit(node)
+
+
+def with_counts(tree: ast.expr) -> ast.expr:
+    """Turn each count(hazard) into a column, which any function can then take."""
+    return _Counts().visit(tree)
 
 
 def column_nodes(tree: ast.AST) -> list[ast.Name]:

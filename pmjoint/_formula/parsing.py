@@ -251,7 +251,7 @@ def _multiplied(node: Any) -> list[str]:
         return [factor for part in node.args for factor in _multiplied(part)]
     if node.operator.symbol in ("**", "^"):
         base, power = node.args
-        # A power of several terms is R's way to read_landmark_data for their interactions.
+        # A power of several terms is R's way to ask for their interactions.
         if all(part.operator.symbol == ":" for part in _operations(base)):
             return _multiplied(base) * int(str(power))
     return []

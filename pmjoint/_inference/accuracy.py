@@ -3,6 +3,7 @@
 There are two sequences, of rules over b and of rules over time, and each is checked on its own.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -31,6 +32,7 @@ TOLERANCE = 0.05  # posterior sds by which a finer rule may move a mean
 _CURVED = 0.08  # the relative error in curvature that a corrected rule may have; half that in an sd
 _ROUGH = 0.06  # the sd of the error in the log-likelihood that may be left after correcting it
 _FIRST_TIME_LEVEL = 1
+_MOST_BEND = 50.0  # in the log-likelihood
 _FAR = 5.0  # sds; after a larger move, the points are no guide
 
 
@@ -80,6 +82,13 @@ class Quadrature:
         return self.likelihood.rule(self.integration)
 
     @property
+    def work(self) -> float:
+        """The time of a gradient, in that of one row at one node."""
+        likelihood = self.likelihood
+        nodes = self.integration.size(likelihood.effects.q, likelihood.rank)
+        return likelihood.work(nodes)
+
+    @property
     def chooses_nodes(self) -> bool:
         return self.needs_nodes and not self.given
 
@@ -114,7 +123,7 @@ class Quadrature:
 
 
 class Correction(NamedTuple):
-    """A linear term in x, which turns a coarse rule's log-likelihood into a fine one's.
+    """Terms in x that turn a coarse rule's log-likelihood into a fine one's.
 
     Their difference is a sum over subjects, like the likelihood itself. So its slope in posterior
     sds grows with the root of their number, but its curvature stays a small share of the whole.
@@ -122,7 +131,19 @@ class Correction(NamedTuple):
 
     reference: Quadrature  # the fine rule
     slopes: Floats
-    error: float  # sds by which a still finer rule would move a mean
+    error: float  # sds by which a still finer rule over b would move a mean
+    bend: tuple[Floats, Floats] | None = None  # a point, and the curvature around it
+    time_error: float | None = None  # as `error`, over time, if that is known
+
+    def __call__(self, x: Floats) -> tuple[float, Floats]:
+        """Return the value and the gradient."""
+        if self.bend is None:
+            return self.slopes.dot(x), self.slopes
+        offset = x - self.bend[0]
+        slopes = self.bend[1].dot(offset)
+        # Far out it levels off, lest it outgrow a likelihood that is flat there.
+        level = math.tanh(slopes.dot(offset) / (2 * _MOST_BEND))
+        return self.slopes.dot(x) + _MOST_BEND * level, self.slopes + (1 - level**2) * slopes
 
 
 class Probe:
@@ -137,27 +158,31 @@ class Probe:
         by_gradient = jacobian @ mode.covariance
         sd = np.sqrt((by_gradient * jacobian).sum(axis=1))
         self._to_sds = (by_gradient[sd > 0] / sd[sd > 0, None]).T
-        self._known: dict[tuple[Integration, int], Floats] = {}
+        self._known: dict[tuple[Integration, int], list[Floats]] = {}
 
-    def _evaluate(self, quadrature: Quadrature, index: int) -> Floats:
-        """Return the log-likelihood at a point, followed by the gradient in x."""
-        if (key := (quadrature.integration, index)) not in self._known:
-            point = self._space.at(self._points[index])
-            value, by_params = quadrature.likelihood.gradient(
-                point.params, quadrature.rule, self._cores
-            )
-            self._known[key] = np.r_[value, self._space.gradient(point, by_params)]
-        return self._known[key]
+    def _evaluate(self, quadrature: Quadrature, count: int) -> Floats:
+        """Return the log-likelihood at the first points, each followed by the gradient in x."""
+        likelihood, rule = quadrature.likelihood, quadrature.rule
+        known = self._known.setdefault((quadrature.integration, likelihood.subjects), [])
 
-    def _changes(
-        self, coarse: Quadrature, fine: Quadrature, most: int | None
+        def evaluate(x: Floats) -> Floats:
+            point = self._space.at(x)
+            value, by_params = likelihood.gradient(point.params, rule, 1)
+            return np.r_[value, self._space.gradient(point, by_params)]
+
+        known += spread(evaluate, self._points[len(known) : count], self._cores)
+        return np.array(known[:count])
+
+    def changes(
+        self, coarse: Quadrature, fine: Quadrature, most: int | None = None
     ) -> tuple[Floats, Floats]:
-        indices = range(len(self._points))[:most]
-        changes = np.array([self._evaluate(fine, i) - self._evaluate(coarse, i) for i in indices])
+        """Return the changes in the log-likelihood and in its gradient, at each point."""
+        count = most or len(self._points)
+        changes = self._evaluate(fine, count) - self._evaluate(coarse, count)
         return changes[:, 0], changes[:, 1:]
 
-    def _move(self, coarse: Quadrature, fine: Quadrature, most: int | None = None) -> float:
-        slopes = self._changes(coarse, fine, most)[1].mean(axis=0)
+    def move(self, coarse: Quadrature, fine: Quadrature, most: int | None = None) -> float:
+        slopes = self.changes(coarse, fine, most)[1].mean(axis=0)
         return float(np.abs(slopes @ self._to_sds).max())
 
     def choose_time(self, quadrature: Quadrature) -> Quadrature:
@@ -169,7 +194,7 @@ class Probe:
         while (finer := quadrature.refine(0, steps)) != quadrature:
             # Fine rules are slow, and two points show their small error well enough.
             most = None if quadrature.time_level < _FIRST_TIME_LEVEL + 2 else 2
-            move = self._move(*quadrature.time_check(), most=most)
+            move = self.move(*quadrature.time_check(), most=most)
             if move < TOLERANCE / 2:  # half for each sequence
                 break
             quadrature, steps = finer, 1
@@ -189,43 +214,40 @@ class Probe:
         reference, error = quadrature.refine(2, 0), 0.0
         if (
             reference.level < quadrature.level + 2
-            or not self._move(quadrature, reference) < TOLERANCE
+            or not self.move(quadrature, reference) < TOLERANCE
         ):
             while not prefer_sampled(quadrature, reference):
-                error = self._move(*reference.node_check(), most=2)
+                error = self.move(*reference.node_check(), most=2)
                 if error < TOLERANCE / 2 or reference.refine(1, 0) == reference:
                     break
                 reference = reference.refine(1, 0)
         while not prefer_sampled(quadrature, reference):
-            slopes, is_linear, move = self._error(quadrature, reference)
-            if is_linear or move > _FAR or quadrature == reference:
-                return quadrature, Correction(reference, slopes, error)
+            nothing = Correction(reference, np.zeros(self._space.size), error)
+            correction, left, move = self.correct(quadrature, nothing)
+            if left < 1 or move > _FAR or quadrature == reference:
+                return quadrature, correction
             quadrature = quadrature.refine(1, 0)
             if reference.level < quadrature.level + 2:
                 reference = quadrature.refine(2, 0)
         return quadrature, Correction(reference, np.zeros(self._space.size), np.nan)
 
-    def _error(self, coarse: Quadrature, fine: Quadrature) -> tuple[Floats, bool, float]:
-        """Return the slopes of the difference, whether it is linear, and its move of a mean."""
-        values, gradients = self._changes(coarse, fine, None)
-        slopes, moves = gradients.mean(axis=0), gradients @ self._to_sds
-        is_linear = (
-            moves.std(axis=0).max() < _CURVED and np.std(values - self._points @ slopes) < _ROUGH
-        )
-        return slopes, bool(is_linear), float(np.abs(moves.mean(axis=0)).max())
+    def correct(
+        self, coarse: Quadrature, correction: Correction
+    ) -> tuple[Correction, float, float]:
+        """Add the slopes that a correction lacks.
 
-    def coarsen_time(
-        self, quadrature: Quadrature, correction: Correction
-    ) -> tuple[Quadrature, Correction]:
-        """Take the coarsest rule over time whose error is linear too, and correct for both."""
-        if not self._move(*quadrature.time_check(), most=2) < TOLERANCE / 2:
-            return quadrature, correction  # the draws must check the finest rule itself
-        for level in range(_FIRST_TIME_LEVEL, quadrature.time_level):
-            coarse = replace(quadrature, time_level=level)
-            slopes, is_linear, move = self._error(coarse, correction.reference)
-            if is_linear and move < _FAR:
-                return coarse, correction._replace(slopes=slopes)
-        return quadrature, correction
+        Also return the error that is left, as a share of what is allowed, and their move of a mean.
+        """
+        values, gradients = self.changes(coarse, correction.reference)
+        for i, x in enumerate(self._points):
+            value, gradient = correction(x)
+            values[i], gradients[i] = values[i] - value, gradients[i] - gradient
+        slopes, moves = gradients.mean(axis=0), gradients @ self._to_sds
+        left = np.max(
+            [moves.std(axis=0).max() / _CURVED, np.std(values - self._points @ slopes) / _ROUGH]
+        )
+        move = float(np.abs(moves.mean(axis=0)).max())
+        return correction._replace(slopes=correction.slopes + slopes), float(left), move
 
 
 class Shift(NamedTuple):
@@ -246,7 +268,7 @@ class Shift(NamedTuple):
 def _parts(check: Quadrature, used: Quadrature) -> Iterator[tuple[Likelihood, Rule]]:
     """Yield the likelihood under `check`. A large study's new rows come a few shards at a time."""
     records = check.likelihoods.records
-    if check.time_nodes == used.time_nodes or not records.is_large:
+    if check.time_nodes in check.likelihoods or not records.is_large:
         yield check.likelihood, check.rule
         return
     assert check.given is not None
@@ -290,7 +312,7 @@ def measure(
 
     def evaluate(each: Quadrature) -> Floats:
         def totals(part: Likelihood, rule: Rule) -> Floats:
-            return np.array(spread(lambda p: part.pointwise(p, rule, 1).sum(), draws, cores))
+            return np.array(spread(lambda p: part.total(p, rule), draws, cores))
 
         return np.sum([totals(*pair) for pair in _parts(each, quadrature)], axis=0)
 
@@ -302,10 +324,10 @@ def measure(
     if correction is None or correction.reference == quadrature:
         return _shift(move(*quadrature.node_check()), move(*quadrature.time_check()))
     reference = correction.reference
-    left = move(quadrature, reference, x @ correction.slopes)
-    if reference.time_nodes >= check_in_time(quadrature.time_nodes):
-        # The reference is then the check over time as well, and either rule may be to blame.
-        nodes = time = both = float(np.abs(left).max())
-    else:
+    left = move(quadrature, reference, np.array([correction(each)[0] for each in x]))
+    if correction.time_error is None:
         nodes, time, both = _shift(left, move(*reference.time_check()))
+    else:
+        nodes, time = float(np.abs(left).max()), correction.time_error
+        both = max(nodes, time)
     return Shift(max(nodes, correction.error), time, max(both, correction.error))

@@ -58,10 +58,10 @@ class BoundModel:
         """The study's tables, with only the columns that the model reads."""
         cohort = self.study.cohort
         used = (self.design.columns | {SOURCE}) - {cohort.names.origin}
-        return [
-            frame[sorted({col.find(name, frame.columns) for name in used} - {None})]
-            for frame in (cohort.recorded.frame, cohort.subjects.frame)
+        frames = [
+            table.frame for table in (cohort.recorded, cohort.subjects, cohort.events) if table
         ]
+        return [f[sorted({col.find(name, f.columns) for name in used} - {None})] for f in frames]
 
     @cached_property
     def records(self) -> Records:
@@ -95,7 +95,7 @@ class BoundModel:
             options.threads,
             widen=priors is None,
         )
-        return sample(plan, options)
+        return sample(plan.with_shortcut(), options)
 
 
 def _restore(

@@ -98,7 +98,8 @@ class Laplace:
         new = replace(self, **changes)
         subjects = len(new.quadrature.likelihoods.records.cohort)
         return replace(
-            new, mode=find_mode(new.density, new.space, subjects, new.tolerance, new.mode)
+            new,
+            mode=find_mode(new.density, new.space, subjects, new.tolerance, new.mode, new.cores),
         )
 
     @property
@@ -122,7 +123,7 @@ class Laplace:
         stage("Choosing the integration")
         z, current = np.random.default_rng(0).standard_normal((pairs, self.space.size)), self
         for _ in range(_REFINEMENTS):
-            probe = Probe(current.space, current.mode, current._around(z), self.cores)
+            probe = Probe(current.space, current.mode, current.around(z), self.cores)
             quadrature = probe.choose_time(current.quadrature)
             correction = None
             if quadrature.chooses_nodes:
@@ -137,16 +138,7 @@ class Laplace:
                 break
         return current
 
-    def coarsen_time(self, pairs: int) -> Self:
-        """Sample under fewer time nodes, if the correction can make up for them."""
-        if self.correction is None or self.quadrature.is_coarsest_in_time:
-            return self
-        z = np.random.default_rng(0).standard_normal((pairs, self.space.size))
-        probe = Probe(self.space, self.mode, self._around(z), self.cores)
-        quadrature, correction = probe.coarsen_time(self.quadrature, self.correction)
-        return replace(self, quadrature=quadrature, correction=correction)
-
-    def _around(self, draws: Floats) -> Floats:
+    def around(self, draws: Floats) -> Floats:
         """Turn standard normal draws into mirrored x, pulled in where the posterior is low."""
         whitening = Whitening(self.mode, self.space.smoothed)
         density, points = whitening.wrap(self.density), []
@@ -214,11 +206,10 @@ def log_density(
     )
     if correction is None:
         return plain
-    slopes = correction.slopes
 
     def corrected(x: Floats) -> tuple[float, Floats]:
-        value, gradient = plain(x)
-        return value + slopes.dot(x), gradient + slopes
+        (value, gradient), (more, slopes) = plain(x), correction(x)
+        return value + more, gradient + slopes
 
     return corrected
 
@@ -231,7 +222,9 @@ def _search(
     start: Floats | None = None,
 ) -> Mode:
     subjects = len(quadrature.likelihoods.records.cohort)
-    return find_mode(log_density(quadrature, space, cores), space, subjects, tolerance, start)
+    return find_mode(
+        log_density(quadrature, space, cores), space, subjects, tolerance, start, cores
+    )
 
 
 def _is_new(space: Space, x: Floats, modes: list[Mode]) -> bool:

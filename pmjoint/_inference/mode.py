@@ -9,6 +9,7 @@ from scipy.optimize import minimize
 from scipy.special import softmax
 
 from .._errors import SpecificationError
+from .._threads import spread
 from .._typing import Floats, Ints
 from .space import Space
 
@@ -93,7 +94,12 @@ def rough_maximum(
 
 
 def find_mode(
-    density: LogDensity, space: Space, subjects: int, tolerance: float, start: Mode | Floats | None
+    density: LogDensity,
+    space: Space,
+    subjects: int,
+    tolerance: float,
+    start: Mode | Floats | None,
+    cores: int = 1,
 ) -> Mode:
     """Alternate L-BFGS with finite-difference curvature, which rescales the next round."""
     first = start.x if isinstance(start, Mode) else np.zeros(space.size) if start is None else start
@@ -115,8 +121,9 @@ def find_mode(
             drift += objective.descend(0.3 if is_rough else tolerance / 10, 40)[1]
         slope = objective(origin)[1]
         if drift > 0.2 + 2 * tolerance or np.linalg.norm(slope) > tolerance:
-            steps = _STEP * np.eye(len(free))
-            curvature = np.array([objective(step)[1] - slope for step in steps]) / _STEP
+            steps, calls = _STEP * np.eye(len(free)), objective.calls
+            curvature = (np.array([g for _, g in spread(objective, steps, cores)]) - slope) / _STEP
+            objective.calls = calls + len(steps)  # threads may have missed each other's counts
             sizes, axes = np.linalg.eigh((curvature + curvature.T) / 2)
             scaling = axes / np.sqrt(np.maximum(np.abs(sizes), 1e-6))
             root, slope, drift, is_peak = root @ scaling, scaling.T @ slope, 0.0, bool(sizes[0] > 0)

@@ -18,6 +18,7 @@ _EXACT_NORMAL = {
     "max_step_size": 1.9,
     "target_integration_time": 2.7,
     "mindepth": 1,
+    "step_size_jitter": 0.3,  # the shorter steps free a chain that has stuck
 }
 _STATISTICS = {
     "diverging": "diverging",

@@ -12,10 +12,11 @@ from .._model.records import Records
 from .._quadrature.rules import GRID_DIRECTIONS, Integration
 from .._threads import spread
 from .._typing import Floats, Ints
-from .accuracy import TOLERANCE, Probe, Quadrature, Shift, measure
+from .accuracy import TOLERANCE, Correction, Probe, Quadrature, Shift, measure
 from .diagnostics import thinned
 from .laplace import Laplace, log_density
 from .mode import LogDensity
+from .shortcut import find_shortcut
 from .space import Space
 from .whitening import Whitening, has_long_tail
 
@@ -40,6 +41,7 @@ class Plan:
     laplace: Laplace
     is_sampled: bool
     may_sample: bool  # the choice of formulation is ours
+    shortcut: tuple[Quadrature, Correction] | None = None
 
     @classmethod
     def make(
@@ -55,6 +57,8 @@ class Plan:
         choose(dict.fromkeys(["auto", "marginal", "sampled"]), formulation, "formulation")
         effects = records.design.effects
         is_discrete = not effects.is_continuous
+        if not effects.q:
+            formulation = "marginal"  # there is nothing to sample, so the two are one
         if is_discrete and formulation == "sampled":
             raise SpecificationError(
                 "Discrete random effects are summed exactly. Use formulation='marginal'."
@@ -74,8 +78,10 @@ class Plan:
             laplace = laplace.moved(quadrature=laplace.quadrature.on(records)).refine_quadrature(1)
         if widen:
             laplace = laplace.widen_priors()
-        plan = cls(laplace, is_sampled, may_sample)._in_best_formulation()
-        return plan if records.is_large else replace(plan, laplace=plan.laplace.coarsen_time(4))
+        return cls(laplace, is_sampled, may_sample)._in_best_formulation()
+
+    def with_shortcut(self) -> Self:
+        return self if self.is_sampled else replace(self, shortcut=find_shortcut(self.laplace))
 
     def _in_best_formulation(self) -> Self:
         laplace = self.laplace
@@ -92,9 +98,9 @@ class Plan:
         """Answer a failed check with finer rules, corrected at the draws `z`, if there are any."""
         if not any(shift.steps):
             return None
-        # The blame may lie with a coarser rule over time than that of the reference.
-        quadrature = replace(self.quadrature, time_level=self.laplace.reference.time_level)
-        if (quadrature := quadrature.refine(*shift.steps)) == self.quadrature:
+        if self.shortcut is not None:
+            return replace(self, shortcut=None)
+        if (quadrature := self.quadrature.refine(*shift.steps)) == self.quadrature:
             return None
         laplace, correction = self.laplace, None
         if quadrature.chooses_nodes and not self.is_sampled:
@@ -115,6 +121,10 @@ class Plan:
     def quadrature(self) -> Quadrature:
         return self.laplace.quadrature
 
+    @property
+    def _sampled_with(self) -> tuple[Quadrature, Correction | None]:
+        return self.shortcut or (self.quadrature, self.laplace.correction)
+
     @cached_property
     def whitening(self) -> Whitening:
         return Whitening(self.laplace.mode, self.space.smoothed)
@@ -128,7 +138,7 @@ class Plan:
         for count in (_CHECKED_AT, 5 * _CHECKED_AT):
             x = self.x(thinned(z, count))
             params = np.array([self.space.at(each).params for each in x])
-            shift = measure(self.quadrature, self.laplace.correction, params, x, cores)
+            shift = measure(*self._sampled_with, params, x, cores)
             # One draw far out can fail a rule narrowly. More draws cost less than a new run.
             if not TOLERANCE < shift.both < 6 * TOLERANCE:
                 break
@@ -144,8 +154,8 @@ class Plan:
         """Return the log density of z, with its gradient, computed on `cores` threads."""
         space, likelihood, rule = self.space, self.quadrature.likelihood, self.quadrature.rule
         if not self.is_sampled:
-            marginal = log_density(self.quadrature, space, cores, self.laplace.correction)
-            return self.whitening.wrap(marginal)
+            quadrature, correction = self._sampled_with
+            return self.whitening.wrap(log_density(quadrature, space, cores, correction))
 
         def joint(x: Floats) -> tuple[float, Floats]:
             point = space.at(x[: space.size])

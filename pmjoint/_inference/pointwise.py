@@ -37,14 +37,14 @@ def refine(
     evaluate: Callable[[Ints, Integration], Floats],
     tolerance: float,
     finer: Callable[[Integration], Integration | None],
-    what: str,
+    what: str | None,
     ids: Any,
 ) -> Iterator[tuple[Ints, Integration]]:
     """Yield groups of the `count` subjects, each with a rule that is good to `tolerance` for it.
 
     `evaluate` gives some subjects' results under a rule, shape (subjects, any). `finer` gives the
     next rule over the effects, or None past the last. A subject's rule depends on it alone. Those
-    whom no rule serves get the finest, and a warning that names `what` and their `ids`.
+    whom no rule serves get the finest, and a warning that names `what`, if given, and their `ids`.
     """
     if not isinstance(first, GaussHermite):
         tolerance *= _MONTE_CARLO
@@ -74,7 +74,7 @@ def refine(
             yield off, better
         if is_open.any():
             yield subjects[is_open], rule
-    if unsettled:
+    if unsettled and what:
         warnings.warn(
             f"The integral for {what} has not settled for subjects {few(ids[list(unsettled)])}: "
             f"the finest rule still moves it by {np.max(list(unsettled.values())):.2g}.",

@@ -9,13 +9,13 @@ import numpy as np
 
 from .._model.design import Design
 from .._model.rows import Rows
-from .._model.slots import EXPOSURE, LOADING, WEIGHT
+from .._model.slots import EXPOSURE, FORECAST, LOADING, WEIGHT
 from .._quadrature.nodes import Nodes
 from .._ragged import ragged
 from .._simd.lanes import WIDTH, aligned
 from .._typing import Floats, Ints
 from .integral import integrate, memory_size
-from .layout import COLUMNS, DENSITY, GUIDE, NODES, ROBUST, TABLE
+from .layout import COLUMNS, DENSITY, GUIDE, KIND, NODES, POOLED, POSTERIOR, ROBUST, TABLE
 from .mixture import MODES
 
 _NOTHING = np.empty((0, 0, WIDTH))
@@ -35,7 +35,9 @@ class Blocks:
         tables = list({id(rows.unit): rows.unit for rows in groups}.values())
         counts = np.array([np.bincount(unit, minlength=units) for unit in tables], np.intp)
         counts = counts.reshape(len(tables), units)
-        self.q, self.count = design.effects.q, -(-units // WIDTH)
+        # A model with no effects gets one that no row reads.
+        self.effects, self.q = design.effects.q, max(design.effects.q, 1)
+        self.count = -(-units // WIDTH)
         self._covariance = design.effects.covariance_index(len(design.layout.rows))
         # Units with as many rows go together, so that little is padding.
         order = np.lexsort([np.arange(units), *counts[np.argsort(counts.var(axis=1))]])
@@ -110,6 +112,17 @@ class Blocks:
         for i, (is_weight, column) in enumerate(columns):
             self._data[target + i] = column[source] * real if is_weight else column[source]
 
+    def work(self, nodes: int) -> float:
+        """Estimate the time of a gradient, in that of one exposure at one node.
+
+        The constants are rough fits to the times of the benchmark models.
+        """
+        kinds, rows = self._groups[:, KIND], self._extents[:, self._groups[:, TABLE], 1].sum(axis=0)
+        at_nodes = np.where(self._groups[:, POOLED], self.count, rows) * (kinds < FORECAST)
+        at_nodes = (at_nodes * np.where(kinds == EXPOSURE, 1, 3)).sum()
+        fixed = self.count * (100 + 5 * self.q**3) + 6 * rows.sum()
+        return float(WIDTH * (fixed + at_nodes * (3 * self.q + nodes) + 4 * self.count * nodes))
+
     def scatter(self, values: Floats) -> Floats:
         """Reorder (units, ...) for the kernel. Padding lanes get 0."""
         out = np.zeros((self.count * WIDTH, *values.shape[1:]))
@@ -133,6 +146,14 @@ class Blocks:
         used = count * (1 + np.flatnonzero(is_used.any(axis=0)).max(initial=0) // count)
         effects = np.where(is_used[..., None], written[..., 1:], written[:, :1, 1:])
         return effects[:, :used], np.log(np.maximum(written[:, :used, 0], 1e-300))
+
+    def posterior(self, params: Floats, nodes: Nodes) -> tuple[Floats, Floats, Floats]:
+        """Return the log integrals, and each node's share (units, nodes) and its b."""
+        count = len(nodes.log_weights) * self._most_modes
+        values, _, written = self.run(params, nodes, POSTERIOR, extra=count * (self.q + 1))
+        written = self.gather(written).reshape(len(self._position), count, self.q + 1)
+        used = 1 + np.flatnonzero(written[..., 0].any(axis=0)).max(initial=0)
+        return values, written[:, :used, 0], written[:, :used, 1:]
 
     def total(self, values: Floats) -> float:
         """Sum over units. Padding comes last."""

@@ -26,6 +26,7 @@ from .layout import (
     NODES,
     POINTS_GRADIENT,
     POOLED,
+    POSTERIOR,
     ROBUST,
     SHARES,
     TABLE,
@@ -33,7 +34,14 @@ from .layout import (
     work_size,
 )
 from .mixture import MODES, find_other_modes, mixture_size, place_nodes
-from .nodes import change_variables, choose_effects, forecast, sum_nodes, write_nodes
+from .nodes import (
+    change_variables,
+    choose_effects,
+    forecast,
+    sum_nodes,
+    write_nodes,
+    write_posterior,
+)
 from .placement import ascend, rotate, standardise, start_search
 
 
@@ -91,8 +99,8 @@ def integrate(
     log_integrals : (blocks, WIDTH)
     extra : (blocks, any, WIDTH)
         Takes b (MEAN, DRAW), the nodes' shares (SHARES), the gradient by each node's log weight
-        and coordinates (POINTS_GRADIENT), each node's weight and b (NODES), or the
-        risks at FORECAST rows.
+        and coordinates (POINTS_GRADIENT), each node's weight and b (NODES), its share and b
+        (POSTERIOR), or the risks at FORECAST rows.
     """
     size, nodes, r, adaptive = len(params), len(log_weights), points.shape[1], tolerance > 0
     factors, factors_bar = np.empty(2 * size + 1), np.empty(2 * size + 1)
@@ -180,7 +188,9 @@ def integrate(
         results[block] = value
 
         weight, out = weights[block], part(table(extra), block * extra.shape[1], max(causes, 1))
-        if causes:
+        if task & POSTERIOR:
+            write_posterior(work, q, z, r, used, shares, part(out, 0, q + 1))
+        elif causes:
             forecast(work, active, (placed - active) // causes, causes, z, r, used, shares, out)
         elif task & (MEAN | DRAW):
             choose_effects(work, q, z, r, used, shares, weight, task == DRAW, out)

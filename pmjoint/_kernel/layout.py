@@ -14,7 +14,7 @@ KIND, TABLE, COLUMNS, LOW, HIGH, STATIC, VARYING, END = range(8)
 DENSITY, GUIDE, NORMALISER, POOLED, ROBUST = range(8, 13)  # three addresses, and two flags
 
 # What a call computes beside the log integral, as bit flags.
-GRADIENT, POINTS_GRADIENT, MEAN, DRAW, SHARES, NODES = 1, 2, 4, 8, 16, 32
+GRADIENT, POINTS_GRADIENT, MEAN, DRAW, SHARES, NODES, POSTERIOR = 1, 2, 4, 8, 16, 32, 64
 
 
 class Work(NamedTuple):

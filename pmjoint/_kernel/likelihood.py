@@ -10,7 +10,7 @@ from .._model.effects.base import Rule
 from .._model.records import Records
 from .._model.rows import Rows, factors, for_units
 from .._quadrature.nodes import Nodes
-from .._quadrature.rules import Integration
+from .._quadrature.rules import GaussHermite, Integration
 from .._threads import CORES, spread
 from .._typing import Floats, Ints
 from .blocks import Blocks
@@ -73,10 +73,11 @@ class Likelihood:
     ) -> None:
         self.effects, self.time_nodes = records.design.effects, time_nodes
         self.runs = records.runs(subjects)
-        records.breaks(time_nodes)  # found once, before the threads need them
+        records.find_breaks(time_nodes)
         built = spread(lambda run: pack(records, run, time_nodes, markers), self.runs, cores)
         self.shards = [shard for shard, _ in built]
-        self._scale = len(records.cohort) / sum(map(len, self.runs)) if records.only else 1.0
+        self.subjects = sum(map(len, self.runs))
+        self._scale = len(records.cohort) / self.subjects if records.only else 1.0
         self.has_markers = markers
         self.is_robust = any(m.family.is_robust for m in records.design.markers.values())
         self.has_entry = records.is_truncated
@@ -101,6 +102,15 @@ class Likelihood:
     def pointwise(self, params: Floats, rule: Rule, cores: int = CORES) -> Floats:
         return self.by_subject(Shard.pointwise, params, rule, cores)
 
+    def total(self, params: Floats, rule: Rule) -> float:
+        """Return the log-likelihood, on one thread."""
+        return self.pointwise(params, rule, 1).sum() * self._scale
+
+    def work(self, nodes: int) -> float:
+        """Estimate the time of a gradient, in that of one row at one node."""
+        every = [b for shard in self.shards for b in (shard.blocks, shard.entry) if b]
+        return sum(blocks.work(nodes) for blocks in every)
+
     def gradient(
         self, params: Floats, rule: Rule, cores: int = CORES, entry_only: bool = False
     ) -> tuple[float, Floats]:
@@ -122,6 +132,8 @@ class Likelihood:
         return list(zip(self.shards, np.split(z, ends), strict=True))
 
     def conditional(self, params: Floats, effects: Floats) -> Floats:
+        if not self.effects.q:
+            return self.pointwise(params, self.rule(GaussHermite(1)))
         return np.concatenate([s.conditional(params, b) for s, b in self._split(effects.ravel())])
 
     def sampled_gradient(
@@ -150,6 +162,9 @@ class Likelihoods:
     def __getitem__(self, time_nodes: int) -> Likelihood:
         built = self._built.get(time_nodes) or Likelihood(self.records, time_nodes)
         return self._built.setdefault(time_nodes, built)
+
+    def __contains__(self, time_nodes: int) -> bool:
+        return time_nodes in self._built
 
     def keep(self, *time_nodes: int) -> None:
         """Free all others."""

@@ -168,6 +168,19 @@ def write_nodes(
 
 
 @routine
+def write_posterior(
+    work: Work, q: int, points: Table, r: int, count: int, shares: Table, out: Table
+) -> None:
+    """Write each node's share of the integral, and then its b."""
+    for k in range(count):
+        out[k, 0] = shares[k]
+        for a in range(q):
+            out[k, 1 + a] = work.mode[a]
+            for d in range(r):
+                out[k, 1 + a] += work.basis[a, d] * points[k, d]
+
+
+@routine
 def forecast(
     work: Work,
     top: int,

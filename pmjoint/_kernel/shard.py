@@ -124,12 +124,17 @@ class Shard:
     def means(self, params: Floats, nodes: Nodes) -> Floats:
         """Return each subject's mean of b, shape (subjects, q)."""
         values, _, effects = self.blocks.run(params, nodes, MEAN, extra=self.blocks.q)
-        return self._average(values, effects)
+        return self._average(values, effects)[:, : self.blocks.effects]
 
     def shares(self, params: Floats, nodes: Nodes) -> Floats:
         """Return each node's share of each subject's integral, shape (subjects, nodes)."""
         values, _, shares = self.blocks.run(params, nodes, SHARES, extra=len(nodes.log_weights))
         return self._average(values, shares)
+
+    def posterior(self, params: Floats, nodes: Nodes) -> tuple[Floats, Floats]:
+        """Return each node's share of its subject's integral (units, nodes), and its b."""
+        values, shares, effects = self.blocks.posterior(params, nodes)
+        return shares * self._combine(values)[1][:, None], effects
 
     def draw(
         self, params: Floats, nodes: Nodes, offsets: Ints | None, uniform: Callable[[Any], Floats]
@@ -140,7 +145,7 @@ class Shard:
         """
         shares = uniform(self.blocks.ones.shape)
         values, _, effects = self.blocks.run(params, nodes, DRAW, shares, self.blocks.q, offsets)
-        effects = self.blocks.gather(effects)
+        effects = self.blocks.gather(effects)[:, : self.blocks.effects]
         if not self._is_mixed:
             return effects
         chosen = np.searchsorted(

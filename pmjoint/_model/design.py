@@ -4,20 +4,22 @@ It turns any cohort's (subject, time) pairs into rows. It holds no subject's dat
 can predict without any.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
+from .._data import columns as col
 from .._data.cohort import Cohort
+from .._data.events import among
 from .._data.names import Names
 from .._data.outcomes import Outcomes
 from .._data.study import StudyData
 from .._errors import SpecificationError, few
 from .._formula.breaks import find_breaks
-from .._formula.formula import Formula
+from .._formula.formula import Counts, Formula
 from .._formula.time_checks import find_clocks
 from .._quadrature.time import Breaks, time_rule
 from .._spec.hazard import Hazard
@@ -27,28 +29,23 @@ from .._terms.parameters import Coordinate, Layout
 from .._typing import Bools, Floats, Ints
 from . import slots
 from .clock import Clock
+from .coefficients import has_frailty
+from .courses import Courses
 from .effects.base import Effects
 from .effects.kinds import create_effects
-from .hazard import HazardModel, learn_hazard
+from .graph import STUDY_CLOCK, Graph, RiskSet
+from .hazard import HazardModel, hazard_formulas
+from .hazard_learning import HazardLearner
 from .marker import MarkerModel, learn_marker
+from .measurement import Values
+from .outcomes import find_hidden, read_outcomes, with_last_seen
 from .rows import Rows, Term
-from .scales import EffectScales
+from .scales import FRAILTY_SCALES, EffectScales
 from .specification import Specification
 from .trajectory import Trajectory
 
 MAX_EFFECTS, MAX_PARAMETERS = 30, 1_000
 _RESOLVES_KNOTS = 15  # a time rule with this many nodes also breaks at splines' knots
-
-
-def read_outcomes(study: StudyData, hazards: Mapping[str, Hazard]) -> Outcomes:
-    names = study.cohort.names
-    claims = {name: spec.status or (name,) for name, spec in hazards.items()}
-    labels = [
-        label for group in (names.censored, names.unknown, *claims.values()) for label in group
-    ]
-    if twice := [label for label in labels if labels.count(label) > 1]:
-        raise SpecificationError(f"The status {few(twice)} is given more than one meaning.")
-    return Outcomes(study.entry, study.after, study.end, study.causes(claims))
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +56,7 @@ class Design:
     layout: Layout
     markers: dict[str, MarkerModel]
     causes: dict[str, HazardModel]
+    graph: Graph
     effects: Effects
     coordinates: list[tuple[str, str]]  # the variable and the row that name each one
 
@@ -70,20 +68,38 @@ class Design:
         population: str,
     ) -> Self:
         markers, hazards, _ = specification
-        cohort, outcomes = study.cohort, read_outcomes(study, hazards)
-        clock, end = Clock.learn(population, outcomes.entry, outcomes.end), outcomes.end
+        cohort, entry, end = study.cohort, study.entry, study.end
+        clock, (graph, frailties) = (
+            Clock.learn(population, entry, end),
+            _structure(cohort.names, hazards),
+        )
         state: dict[str, Any] = {
             "clock": clock._asdict(),
             "subjects": len(end),
-            "censored": int((outcomes.cause < 0).sum()),
+            "censored": int(among(study.status, cohort.names.censored).sum()),
             "markers": {name: learn_marker(name, m, cohort, end) for name, m in markers.items()},
         }
         models = _markers(markers, state, Layout())
-        state["causes"] = {
-            name: learn_hazard(name, spec, cohort, outcomes, outcomes.cause == k, models, clock)
-            for k, (name, spec) in enumerate(hazards.items())
+        visits = {
+            graph.kind_of(k): models[h.visits].read(cohort)[:2]
+            for k, h in hazards.items()
+            if h.visits
         }
+        outcomes = read_outcomes(cohort, graph, entry, end, visits)
+        learner = HazardLearner(
+            cohort,
+            outcomes,
+            Courses(graph, outcomes),
+            graph,
+            models,
+            _places(frailties, models),
+            clock,
+        )
+        state["hidden"] = find_hidden(cohort, graph, outcomes)
+        state["unknown"] = int((outcomes.cause == len(graph.statuses)).sum())
+        state["causes"] = {name: learner.learn(name, spec) for name, spec in hazards.items()}
         design = cls.create(cohort.names, state, specification)
+        design.refuse_unknown_origins(cohort, outcomes)
         design._refuse_outcomes_as_covariates()
         state["clocks"] = sorted(
             {name for f in design.predictors for name in find_clocks(f, cohort)}
@@ -93,7 +109,7 @@ class Design:
     def _refuse_outcomes_as_covariates(self) -> None:
         names = self.names
         used = {column for formula in self.predictors for column in formula.columns}
-        if outcome := used & {names.follow_up, names.status, names.event_after}:
+        if outcome := used & {names.follow_up, names.status, names.event_after, names.last_seen}:
             raise SpecificationError(
                 f"Column {few(outcome)} is the outcome, so it cannot be a covariate. For an effect "
                 f"that varies with time, use {names.time!r}."
@@ -124,26 +140,34 @@ class Design:
     ) -> Self:
         (markers, hazards, kind), layout = specification, Layout()
         models = _markers(markers, state, layout)
+        graph, frailties = _structure(names, hazards)
+        places, clock = _places(frailties, models), Clock(**state["clock"])
         causes = {
             name: HazardModel.create(
-                name, spec, state["causes"][name], layout, models, Clock(**state["clock"])
+                name, spec, state["causes"][name], layout, models, places, clock
             )
             for name, spec in hazards.items()
         }
         labels = [f"{m.name}:{x}" for m in models.values() for x in m.formulas["random"].labels]
-        if not 1 <= len(labels) <= MAX_EFFECTS:
+        owners: list[str | None] = [m.name for m in models.values() for _ in m.effects]
+        labels += [f"{name}:frailty" for name in frailties]
+        if not bool(models) <= len(labels) <= MAX_EFFECTS:
             raise SpecificationError(
                 f"A joint model takes 1 to {MAX_EFFECTS} random effects, not {len(labels)}."
             )
-        scales = EffectScales.join([marker.effect_scales for marker in models.values()])
-        effects = create_effects(kind, labels, scales)
+        scales = [marker.effect_scales for marker in models.values()] + [FRAILTY_SCALES] * len(
+            frailties
+        )
+        effects = create_effects(
+            kind, labels, EffectScales.join(scales), owners + [None] * len(frailties)
+        )
         coordinates = [(v.name, row) for v in layout.variables.values() for row in v.rows]
         coordinates += effects.add_to(layout)
         if len(layout.rows) > MAX_PARAMETERS:
             raise SpecificationError(
                 f"The model has {len(layout.rows):,} parameters. The limit is {MAX_PARAMETERS:,}."
             )
-        return cls(names, state, specification, layout, models, causes, effects, coordinates)
+        return cls(names, state, specification, layout, models, causes, graph, effects, coordinates)
 
     def with_normal_effects(self) -> Self:
         return self.create(
@@ -173,7 +197,43 @@ class Design:
     def directions(self) -> int:
         """A bound on the directions of b that need nodes, whatever the subjects."""
         linked = {c.link.marker for k in self.causes.values() for c in k.coefficients if c.link}
-        return sum(len(m.effects) for k, m in self.markers.items() if k in linked or not m.is_exact)
+        needed = [m for k, m in self.markers.items() if k in linked or not m.is_exact]
+        return sum(len(m.effects) for m in needed) + self.effects.owners.count(None)
+
+    @property
+    def hidden(self) -> list[int]:
+        """The kinds of transition that are found only at visits."""
+        return self.state.get("hidden", [])
+
+    @property
+    def stays(self) -> Floats:
+        """The mean stay after each kind of event, with the unknown one last."""
+        stays = np.zeros(len(self.graph.statuses) + 1)
+        stays[self.graph.kind] = [cause.stay for cause in self.causes.values()]
+        return stays
+
+    def outcomes(
+        self, cohort: Cohort, entry: Floats, end: Floats, values: Mapping[str, Values]
+    ) -> Outcomes:
+        """Read what happened to a cohort until `end`. `values` are its markers'."""
+        graph, specs = self.graph, self.specification.hazards
+        visits = {graph.kind_of(k): values[h.visits][:2] for k, h in specs.items() if h.visits}
+        stays = None if cohort.landmark is None else self.stays
+        outcomes = read_outcomes(cohort, graph, entry, end, visits, stays)
+        self.refuse_unknown_origins(cohort, outcomes)
+        if self.hidden:
+            return with_last_seen(cohort, graph, outcomes, [v[:2] for v in values.values()])
+        return outcomes
+
+    def refuse_unknown_origins(self, cohort: Cohort, outcomes: Outcomes) -> None:
+        if self.clock.population == "origin":
+            moves = outcomes.events.where(self.graph.changes_state[outcomes.events.kind])
+            col.refuse(
+                (moves.time > 0) & (moves.time <= outcomes.entry[moves.subject]),
+                cohort.ids[moves.subject],
+                "Under population='origin' nothing may change state before entry, but it does",
+                "Use population='entrants', under which subjects may enter in any state.",
+            )
 
     def priors(self) -> list[Coordinate]:
         """Give the default priors of the parameters before those of the effects."""
@@ -192,6 +252,12 @@ class Design:
     @property
     def regression_coefficients(self) -> Ints:
         return np.concatenate([part.coef for part in self._parts])
+
+    def require(self, what: Literal["markers", "hazards", "random effects"]) -> None:
+        """Refuse a call that is about a part which the model lacks."""
+        parts = {"markers": self.markers, "hazards": self.causes, "random effects": self.effects.q}
+        if not parts[what]:
+            raise SpecificationError(f"This call is about {what}, and the model has none.")
 
     def refuse_unidentified(self) -> None:
         problems = [problem for part in self._parts for problem in part.state["problems"]]
@@ -226,11 +292,17 @@ class Design:
         return values
 
     def hazards(
-        self, cohort: Cohort, subject: Ints, time: Floats, origin: Floats | None = None
+        self,
+        cohort: Cohort,
+        subject: Ints,
+        time: Floats,
+        which: Sequence[int] | None = None,
+        clock: Floats | Literal[False] | None = None,
+        counts: Counts | None = None,
     ) -> list[Rows]:
-        """Return each cause's log hazard at these times. Each row's unit is its subject.
+        """Return the log hazards `which`, by default all. Each row's unit is its subject.
 
-        `origin`, shape (rows, causes), is the time from which each baseline runs, by default 0.
+        Baselines are taken at `clock`, by default the time, or are left out if that is False.
         """
 
         @cache
@@ -238,30 +310,50 @@ class Design:
             path = Trajectory(self.markers[link.marker], cohort, self.horizon)
             return path.rows(link, subject, time)
 
-        clocks = [time] * len(self.causes) if origin is None else time - origin.T
+        at = time if clock is None else None if clock is False else clock
         return [
-            Rows(slots.EXPOSURE, subject, tuple(cause.terms(cohort, subject, time, clock, follow)))
-            for cause, clock in zip(self.causes.values(), clocks, strict=True)
+            Rows(
+                slots.EXPOSURE,
+                subject,
+                tuple(cause.terms(cohort, subject, time, at, counts, follow)),
+            )
+            for cause in self.select(which)
         ]
+
+    def select(self, which: Sequence[int] | None) -> list[HazardModel]:
+        causes = list(self.causes.values())
+        return causes if which is None else [causes[k] for k in which]
 
     def weighted(self, rows: list[Rows], weight: Floats, unit: Ints, kind: int) -> list[Rows]:
         """Give the causes' rows their weights, units and kind."""
         term = Term(slots.WEIGHT, weight, self.layout.one, self.layout.one)
         return [Rows(kind, unit, (*each.terms, term)) for each in rows]
 
-    def breaks(self, cohort: Cohort, nodes: int, *more: tuple[Ints, Floats]) -> Breaks:
-        """Collect the times at which a hazard may jump, and `more` by subject."""
+    def breaks(
+        self, cohort: Cohort, nodes: int, risk_set: RiskSet | None, *more: tuple[Ints, Floats]
+    ) -> Breaks:
+        """Collect the times at which these hazards may jump, and `more` by subject.
+
+        Without a `risk_set` they are for every hazard, on the study's clock.
+        """
         soft = nodes >= _RESOLVES_KNOTS
         lagged: list[tuple[Formula, float]] = []
-        common: list[float] = []
-        for cause in self.causes.values():
-            lagged += [(formula, 0.0) for formula in cause.formulas.values()]
-            lagged += [
-                (f, link.lag) for link in cause.links for f in self.markers[link.marker].parts
-            ]
-            if cause.baseline.has_jumps or (soft and cause.baseline.knots):
-                common += [*cause.baseline.knots, self.horizon]
-        return find_breaks(cohort, lagged, self.horizon, soft, common, list(more))
+        knots: list[float] = []
+        for each in [risk_set] if risk_set else self.graph.risk_sets:
+            # Recurrences have no nodes of their own, so the rule must see every piece of a spline.
+            at_knots = soft or (each.is_recurrent and each.clock == STUDY_CLOCK)
+            for cause in self.select(each.hazards):
+                lagged += [(formula, 0.0) for formula in cause.formulas.values()]
+                lagged += [
+                    (f, link.lag) for link in cause.links for f in self.markers[link.marker].parts
+                ]
+                baseline = cause.baseline
+                if (risk_set or each.clock == STUDY_CLOCK) and (
+                    baseline.has_jumps or (at_knots and baseline.knots)
+                ):
+                    knots += [*baseline.knots, baseline.horizon]
+        found = find_breaks(cohort, lagged, self.horizon, soft, list(more))
+        return found._replace(knots=np.unique(knots))
 
     def time_nodes(
         self,
@@ -270,20 +362,26 @@ class Design:
         end: Floats,
         breaks: Breaks,
         nodes: int,
+        risk_set: RiskSet | None = None,
         closed: Bools | None = None,
+        origin: Floats | None = None,
     ) -> tuple[Ints, Floats, Floats]:
-        """Return each node's interval, time and weight, for the hazards over (start, end]."""
-        singular = any(cause.baseline.is_singular for cause in self.causes.values())
-        return time_rule(subject, start, end, breaks, nodes, self.horizon, singular, closed)
+        """Apply `time_rule` for these hazards, by default all."""
+        singular = any(c.baseline.is_singular for c in self.select(risk_set and risk_set.hazards))
+        return time_rule(subject, start, end, breaks, nodes, self.horizon, singular, closed, origin)
 
-    def exposure(
-        self, cohort: Cohort, subject: Ints, start: Floats, end: Floats, breaks: Breaks, nodes: int
-    ) -> list[Rows]:
-        """Return the rows of each cause's cumulative hazard. Each interval is a unit."""
-        unit, time, weight = self.time_nodes(subject, start, end, breaks, nodes)
-        return self.weighted(
-            self.hazards(cohort, subject[unit], time), weight, unit, slots.EXPOSURE
-        )
+
+def _structure(names: Names, hazards: Mapping[str, Hazard]) -> tuple[Graph, list[str]]:
+    """Return the graph of states, and the hazards that have frailties."""
+    terms = {name: hazard_formulas(spec)["terms"] for name, spec in hazards.items()}
+    graph = Graph.create(names, hazards, {name: each.counted for name, each in terms.items()})
+    return graph, [name for name, formula in terms.items() if has_frailty(name, formula)]
+
+
+def _places(frailties: list[str], markers: dict[str, MarkerModel]) -> dict[str, int]:
+    """Put the frailties in b, after the markers' effects."""
+    start = sum(len(marker.effects) for marker in markers.values())
+    return {name: start + j for j, name in enumerate(frailties)}
 
 
 def _markers(

@@ -6,6 +6,7 @@ baseline's priors describe the typical subject's log hazard, curve included. The
 on the origin of a marker or a covariate.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,14 +14,14 @@ import numpy as np
 
 from .._data.cohort import Cohort
 from .._errors import DataError
-from .._formula.formula import Formula
+from .._formula.formula import Counts, Formula
 from .._terms.associations import Link
 from .._terms.baselines import Baseline
 from .._terms.parameters import decorrelate
 from .._typing import Floats, Ints
-from .coefficients import Coefficient
+from .coefficients import FRAILTY, Coefficient
 from .marker import MarkerModel
-from .scales import clip_outliers
+from .scales import FRAILTY_SCALES, clip_outliers
 from .trajectory import Trajectory
 
 # An association is standardised by this many sds. A wider prior lets an effect that the data
@@ -47,6 +48,7 @@ class HazardScales:
     cohort: Cohort
     entry: Floats
     end: Floats
+    counts: Callable[[Ints, Floats], Counts]  # before subjects' times
 
     def learn(
         self, strata: Floats, labels: list[str], design: Floats, time: Floats
@@ -78,7 +80,9 @@ class HazardScales:
     def _sample(self, subjects: Ints, times: Floats) -> tuple[Floats, dict[Link, Size]]:
         """Return the formula's columns, shape (subjects, times, columns), and the associations."""
         subject, time = np.repeat(subjects, times.shape[1]), times.ravel()
-        columns = self.formula.rows(self.cohort, subject, time, True).reshape(*times.shape, -1)
+        columns = self.formula.rows(
+            self.cohort, subject, time, True, self.counts(subject, time)
+        ).reshape(*times.shape, -1)
         at_risk = (time >= self.entry[subject]) & (time <= self.end[subject])
         at_risk |= not at_risk.any()
         sizes = {}
@@ -113,6 +117,8 @@ class HazardScales:
             elif effect is None:
                 blocks[0, :, j] = values * np.interp(time, grid, sizes[link].trend.mean(axis=0))
                 blocks[1 + keys.index((link, None)), :, j] = values * _SDS * sizes[link].sd
+            elif link.kind == FRAILTY:
+                blocks[1 + keys.index((link, effect)), :, j] = values * _SDS * FRAILTY_SCALES.likely
             else:
                 marker = self.markers[link.marker]
                 basis, _, sds = marker.effect_scales

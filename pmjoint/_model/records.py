@@ -2,23 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Self
+from functools import cached_property, partial
+from typing import Any, Self
 
 import numpy as np
 
 from .._data.cohort import Cohort
-from .._data.episodes import Histories, single_episodes
+from .._data.episodes import Episodes
 from .._data.outcomes import Outcomes
 from .._data.study import StudyData
 from .._quadrature.time import Breaks
-from .._ragged import ragged, unit_rows
+from .._ragged import sort_keys, split_keys, unit_rows
 from .._threads import CORES
-from .._typing import Floats, Ints
+from .._typing import Bools, Floats, Ints
 from . import slots
-from .design import Design, read_outcomes
+from .courses import Courses
+from .design import Design
+from .graph import STATE_CLOCK, RiskSet
+from .histories import Histories, possible_histories
 from .measurement import Values
-from .rows import Rows
+from .rows import Rows, add_up
 
 SHARD_SIZE = 8192  # subjects; it bounds the memory that building rows takes
 _PILOT = 12_000  # subjects
@@ -35,18 +38,18 @@ class Records:
     values: Mapping[str, Values]
     only: tuple[Ints, ...] = ()  # if given, these runs of subjects stand in for all
     _marker_rows: dict[bytes, list[Rows]] = field(default_factory=dict, init=False, repr=False)
-    _breaks: dict[int, Breaks] = field(default_factory=dict, init=False, repr=False)
+    _breaks: dict[Any, Breaks] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, design: Design, study: StudyData) -> Self:
-        cohort = study.cohort
-        outcomes = read_outcomes(study, {k: c.spec for k, c in design.causes.items()})
-        return cls(design, cohort, outcomes, {k: m.read(cohort) for k, m in design.markers.items()})
+        values = {name: marker.read(study.cohort) for name, marker in design.markers.items()}
+        outcomes = design.outcomes(study.cohort, study.entry, study.end, values)
+        return cls(design, study.cohort, outcomes, values)
 
     def without_events(self, entry: Floats | None = None) -> Self:
         """Return the records as they stood at `entry`, by default 0: the markers, and no event."""
         start = np.zeros(len(self.cohort)) if entry is None else entry
-        return replace(self, outcomes=Outcomes(start, start, start, np.full(len(start), -1)))
+        return replace(self, outcomes=self.outcomes.until(start))
 
     @cached_property
     def start(self) -> Floats:
@@ -73,10 +76,13 @@ class Records:
 
     def pilot(self) -> Self:
         """Return a spread of a large study's subjects, for a first search."""
-        if not self.is_large:
-            return self
-        runs = np.array_split(np.arange(len(self.cohort)), 8)
-        return replace(self, only=tuple(run[: _PILOT // 8] for run in runs))
+        return self.sample(_PILOT) if self.is_large else self
+
+    def sample(self, count: int) -> Self:
+        """Let some subjects stand in for all. They are spread over the outcomes and their times."""
+        order = np.lexsort([self.outcomes.end, self.outcomes.cause])
+        chosen = np.sort(order[((np.arange(count) + 0.5) * len(order) / count).astype(np.intp)])
+        return replace(self, only=tuple(self.runs(chosen)))
 
     def values_of(self, name: str, run: Ints) -> Values:
         values = self.values[name]
@@ -92,61 +98,126 @@ class Records:
             self._marker_rows[key] = rows
         return rows
 
-    def breaks(self, nodes: int) -> Breaks:
-        if nodes not in self._breaks:
+    def breaks(self, nodes: int, risk_set: RiskSet | None = None) -> Breaks:
+        if (nodes, risk_set) not in self._breaks:
             # Breaking at entry gives the time before it the same nodes above and below the line.
             late = np.flatnonzero(self.outcomes.entry > self.start)
-            entries = late, self.outcomes.entry[late]
-            self._breaks[nodes] = self.design.breaks(self.cohort, nodes, entries)
-        return self._breaks[nodes]
+            more = [(late, self.outcomes.entry[late])]
+            self._breaks[nodes, risk_set] = self.design.breaks(self.cohort, nodes, risk_set, *more)
+        return self._breaks[nodes, risk_set]
+
+    def find_breaks(self, nodes: int) -> None:
+        """Find them once, before threads need them."""
+        for risk_set in self.design.graph.risk_sets:
+            self.breaks(nodes, risk_set)
 
     def histories(self, subject: Ints, nodes: int) -> Histories:
-        """List the courses of these subjects. An interval's possible times are its `nodes`."""
-        _, after, end, cause = self.outcomes
-        inexact, exact = (
-            subject[after[subject] < end[subject]],
-            subject[after[subject] == end[subject]],
+        """List the histories of these subjects. An interval's possible times are its `nodes`."""
+        design, recorded = self.design, Histories.recorded(self.outcomes, subject)
+        rule = partial(self._interval_rule, nodes)
+        return possible_histories(design.graph, design.hidden, recorded, rule, self.cohort.ids)
+
+    def _interval_rule(
+        self, nodes: int, subject: Ints, start: Floats, end: Floats
+    ) -> tuple[Ints, Floats, Floats]:
+        """Place nodes for the time of an event. The integrand jumps where it passes another."""
+        design, events, breaks = self.design, self.outcomes.events, self.breaks(nodes)
+        if not design.graph.is_competing:
+            others = events.where(unit_rows(events.subject, np.unique(subject))[1])
+            keys = np.r_[
+                sort_keys(breaks.subject, breaks.time), sort_keys(others.subject, others.time)
+            ]
+            breaks = Breaks(breaks.common, *split_keys(np.unique(keys)), breaks.knots)
+        on_state = [s for s in design.graph.risk_sets if s.clock == STATE_CLOCK]
+        if not any(c.baseline.is_singular for s in on_state for c in design.select(s.hazards)):
+            return design.time_nodes(subject, start, end, breaks, nodes)
+        # The next hazard may be infinite if its event follows at once, so nodes crowd to the end.
+        middle = (start + end) / 2
+        early = design.time_nodes(subject, start, middle, breaks, nodes)
+        interval, left, weight = design.time_nodes(
+            subject, -end, -middle, breaks.mirrored(), nodes, origin=-end
         )
-        interval, time, weight = self.design.time_nodes(
-            inexact, after[inexact], end[inexact], self.breaks(nodes), nodes
-        )
-        subject, time = np.r_[exact, inexact[interval]], np.r_[end[exact], time]
-        log_weight = np.r_[np.zeros(len(exact)), np.log(weight)]
-        order, causes = np.argsort(subject, kind="stable"), len(self.design.causes)
-        is_unknown = cause[subject[order]] == causes
-        index, k = ragged(np.where(is_unknown, causes, 1))
-        kept = order[index]
-        event = np.where(is_unknown[index], k, cause[subject[kept]])
-        episodes = single_episodes(self.start[subject[kept]], time[kept], event, causes)
-        return Histories(subject[kept], log_weight[kept], episodes)
+        late = interval, np.minimum(end[interval] - left, np.nextafter(end[interval], 0)), weight
+        order = np.argsort(np.r_[early[0], interval], kind="stable")
+        interval, time, weight = (np.r_[a, b][order] for a, b in zip(early, late, strict=True))
+        return interval, time, weight
 
     def before_entry(self, subject: Ints) -> Histories:
         """List survival until entry, for those of these subjects whom it selected."""
         late = subject[(self.outcomes.entry > self.start)[subject]]
-        times = self.start[late], self.outcomes.entry[late]
-        episodes = single_episodes(*times, np.full(len(late), -1), len(self.design.causes))
-        return Histories(late, np.zeros(len(late)), episodes)
+        histories = Histories.recorded(self.outcomes, late)
+        return histories._replace(outcomes=histories.outcomes.until(histories.outcomes.entry))
+
+    def episodes(self, histories: Histories, start: Floats | None = None) -> list[Episodes]:
+        """Return each risk set's episodes from `start`, which is by subject."""
+        courses = Courses(self.design.graph, histories.outcomes)
+        since = (self.start if start is None else start)[histories.subject]
+        return [courses.episodes(risk_set, since) for risk_set in self.design.graph.risk_sets]
 
     def event_rows(self, histories: Histories, nodes: int) -> list[Rows]:
         """Return the rows of each cumulative hazard and then of each event, by history."""
-        design, episodes = self.design, histories.episodes
-        subject, ended = histories.subject[episodes.history], np.flatnonzero(episodes.event >= 0)
-        episode, time, weight = design.time_nodes(
-            subject, episodes.start, episodes.stop, self.breaks(nodes), nodes, episodes.event >= 0
+        exposures, events = {}, {}
+        for risk_set, episodes in zip(
+            self.design.graph.risk_sets, self.episodes(histories), strict=True
+        ):
+            found = self.episode_rows(risk_set, histories.subject, episodes, nodes)
+            for k, (exposure, event) in zip(risk_set.hazards, found, strict=True):
+                exposures[k] = exposure
+                events[k] = (
+                    add_up(event, self.design.layout.one) if risk_set.is_recurrent else event
+                )
+        return [rows[k] for rows in (exposures, events) for k in sorted(rows)]
+
+    def episode_rows(
+        self, risk_set: RiskSet, subject: Ints, episodes: Episodes, nodes: int
+    ) -> list[tuple[Rows, Rows]]:
+        """Return each hazard's exposure and event rows. `subject` owns each of the histories."""
+        design, ended, spans = self.design, episodes.where(episodes.event >= 0), episodes
+        if risk_set.is_recurrent:
+            spans = episodes.joined(across_events=True)
+        span, clock, weight = design.time_nodes(
+            subject[spans.history],
+            spans.start,
+            spans.stop,
+            self.breaks(nodes, risk_set),
+            nodes,
+            risk_set,
+            spans.event >= 0,
+            spans.origin,
         )
-        # One evaluation of the formulas serves both.
-        every, times = np.r_[episode, ended], np.r_[time, episodes.stop[ended]]
-        hazards = design.hazards(self.cohort, subject[every], times, episodes.origin[every])
         # Hazards that share these arrays share their packed tables too.
-        exposed, with_event = episodes.history[episode], episodes.history[ended]
-        exposures, events = [], []
-        for k, rows in enumerate(hazards):
-            at_nodes = rows.take(slice(len(episode)), exposed)
-            at_end = rows.take(slice(len(episode), None), with_event)
-            exposures += design.weighted(
-                [at_nodes], weight * episodes.at_risk[episode, k], exposed, slots.EXPOSURE
+        exposed, with_event = spans.history[span], ended.history
+        # One evaluation of the formulas serves both.
+        hazards = design.hazards(
+            self.cohort,
+            subject[np.r_[exposed, with_event]],
+            np.r_[spans.origin[span] + clock, ended.stop],
+            risk_set.hazards,
+            np.r_[clock, ended.stop - ended.origin],
+            dict(zip(risk_set.counted, np.r_[spans.counts[span], ended.counts].T, strict=True)),
+        )
+        found = []
+        for k, rows in zip(risk_set.hazards, hazards, strict=True):
+            at_nodes, at_end = (
+                rows.take(slice(len(span)), exposed),
+                rows.take(slice(len(span), None), with_event),
             )
-            events += design.weighted(
-                [at_end], 1.0 * (episodes.event[ended] == k), with_event, slots.EVENT
+            (exposure,) = design.weighted([at_nodes], weight, exposed, slots.EXPOSURE)
+            (event,) = design.weighted([at_end], 1.0 * (ended.event == k), with_event, slots.EVENT)
+            found.append((exposure, event))
+        return found
+
+    def hazards_at(self, subject: Ints, time: Floats) -> tuple[list[Rows], Bools]:
+        """Return the log hazards after the recorded events, and mark (rows, hazards) at risk."""
+        design, graph = self.design, self.design.graph
+        now = Courses(graph, self.outcomes).at(subject, time, True)
+        found: dict[int, Rows] = {}
+        at_risk = graph.at_risk[now.state]
+        for each in graph.risk_sets:
+            counts = dict(zip(each.counted, now.counted(graph, each).T, strict=True))
+            rows = design.hazards(
+                self.cohort, subject, time, each.hazards, time - now.origin(each), counts
             )
-        return exposures + events
+            found |= dict(zip(each.hazards, rows, strict=True))
+            at_risk[np.ix_((now.paused >= 0) & each.pauses, each.hazards)] = False
+        return [found[k] for k in sorted(found)], at_risk

@@ -107,14 +107,25 @@ def compress(rows: Rows, one: int) -> Rows:
     return Rows(rows.kind, np.concatenate(owners)[order], (*terms, Term(EXTRA, count, one, one)))
 
 
+def add_up(rows: Rows, one: int) -> Rows:
+    """Replace each unit's EVENT rows by their sum, since each adds its predictor as it is."""
+    *terms, weight = rows.terms
+    units, index = np.unique(rows.unit, return_inverse=True)
+    sums = [
+        t._replace(column=np.bincount(index, t.column * weight.column, len(units))) for t in terms
+    ]
+    return Rows(rows.kind, units, (*sums, Term(WEIGHT, np.ones(len(units)), one, one)))
+
+
 def for_units(rows: Rows, subject: Ints) -> Rows:
     """Give each unit a copy of its subject's rows."""
     unit, row = unit_rows(rows.unit, subject)
     return rows.take(row, unit)
 
 
-def cumulative_hazard(rows: Rows, params: Floats, effects: Floats) -> Floats:
-    """Add up exposure rows by unit, given each unit's effects."""
+def total(rows: Rows, params: Floats, effects: Floats) -> Floats:
+    """Add up each unit's cumulative hazard, or its log hazards at events, given its effects."""
     values = factors(params)
-    increments = rows.slot(slots.WEIGHT, values) * np.exp(rows.predictor(values, effects))
-    return np.bincount(rows.unit, increments, len(effects))
+    u = rows.predictor(values, effects)
+    terms = rows.slot(slots.WEIGHT, values) * (np.exp(u) if rows.kind == slots.EXPOSURE else u)
+    return np.bincount(rows.unit, terms, len(effects))

@@ -33,13 +33,18 @@ class EffectScales(NamedTuple):
 
     @classmethod
     def join(cls, parts: list[Self]) -> Self:
-        bases, large, likely = zip(*parts, strict=True)
+        nothing = cls(np.empty((0, 0)), np.empty(0), np.empty(0))
+        bases, large, likely = zip(nothing, *parts, strict=True)
         return cls(block_diag(*bases), np.concatenate(large), np.concatenate(likely))
 
     def in_users_units(self) -> Self:
         """Return the scales of b itself."""
         large, likely = (np.linalg.norm(self.basis * sd, axis=1) for sd in self[1:])
         return type(self)(np.eye(len(large)), large, likely)
+
+
+# A frailty is a log hazard ratio. Its sd's prior is then half-normal with sd 1.5.
+FRAILTY_SCALES = EffectScales(np.eye(1), np.array([0.6]), np.array([0.5]))
 
 
 def assumed_scales(location: float, spread: float, x: Floats, root: Floats, q: int) -> Scales:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .._errors import SpecificationError
+from .._errors import SpecificationError, choose
 from .._spec.hazard import Hazard
 from .._spec.marker import Marker
 from .effects.kinds import describe_effects, restore_effects
@@ -21,18 +21,20 @@ def read_specification(
 ) -> Specification:
     for what, given, kind in (("markers", markers, Marker), ("hazards", hazards, Hazard)):
         if not (
-            isinstance(given, Mapping)
-            and given
-            and all(isinstance(v, kind | str) for v in given.values())
+            isinstance(given, Mapping) and all(isinstance(v, kind | str) for v in given.values())
         ):
-            raise SpecificationError(
-                f"`{what}` maps one or more names to a {kind.__name__} or a formula."
-            )
+            raise SpecificationError(f"`{what}` maps names to a {kind.__name__} or a formula.")
+    if not markers and not hazards:
+        raise SpecificationError("A model needs one or more markers or hazards.")
     causes = {}
     for name, hazard in hazards.items():
         spec = Hazard(hazard) if isinstance(hazard, str) else hazard
+        if spec.visits is not None:
+            choose(dict(markers), spec.visits, "marker")
         causes[str(name)] = (
-            spec if isinstance(name, str) or spec.status else replace(spec, status=name)
+            spec
+            if isinstance(name, str) or spec.status or spec.visits
+            else replace(spec, status=name)
         )
     names = [*markers, *causes]
     for name in names:

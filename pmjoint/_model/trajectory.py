@@ -36,7 +36,7 @@ class Trajectory:
         is_first = np.diff(owner, prepend=-1) != 0
         start = np.where(is_first, 0.0, np.roll(end, 1))
         parts = [(part, 0.0) for part in self.marker.parts]
-        breaks = find_breaks(self.cohort, parts, self.horizon, True, [], [])
+        breaks = find_breaks(self.cohort, parts, self.horizon, True, [])
         stretch, t, weight = time_rule(owner, start, end, breaks, 15, self.horizon)
         rows = self.at(owner[stretch], t, t) * weight[:, None]
         sums = np.stack([np.bincount(stretch, column, len(keys)) for column in rows.T], axis=1)

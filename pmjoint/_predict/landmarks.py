@@ -9,10 +9,9 @@ import pandas as pd
 
 from .._data import columns as col
 from .._data.cohort import Cohort
-from .._data.outcomes import Outcomes
-from .._data.study import among
+from .._data.events import among
 from .._data.times import read_subject_times
-from .._errors import DataError, SpecificationError, few
+from .._errors import SpecificationError, few
 from .._model.design import Design
 from .._model.marker import MarkerModel
 from .._model.measurement import Values
@@ -25,21 +24,19 @@ TIME_NODES = 15
 _CELLS = 2_000_000  # results held at once by each thread
 
 
-def read_landmark_data(design: Design, visits: Any, subjects: Any, landmark: Any) -> Records:
+def read_landmark_data(
+    design: Design, visits: Any, subjects: Any, landmark: Any, events: Any = None
+) -> Records:
     """Read new subjects as they stood at their landmarks: by default, their last values."""
     names = design.names
     if isinstance(visits, pd.DataFrame) and visits.empty and subjects is not None:
         visits = None
-    if visits is None:
-        if subjects is None:
-            raise DataError("Give the visits, the subjects or both.")
-        visits = pd.DataFrame({names.id: [], names.time: []})
-    cohort = Cohort.read(visits, subjects, names)
+    cohort = Cohort.read(visits, subjects, names, events)
     if landmark is None:
         landmark = _last_values(design, cohort)
     else:
         landmark = read_subject_times(cohort, landmark, "landmark")
-        _refuse_earlier_events(cohort, landmark)
+        _refuse_earlier_events(design, cohort, landmark)
     return at_landmark(design, cohort, landmark)
 
 
@@ -51,8 +48,7 @@ def at_landmark(design: Design, cohort: Cohort, landmark: Floats) -> Records:
     entry = np.zeros(len(cohort))
     if design.clock.population == "entrants":
         entry = np.minimum(_entry(design, cohort, values, landmark), landmark)
-    outcomes = Outcomes(entry, landmark, landmark, np.full(len(cohort), -1))
-    return Records(design, cohort, outcomes, values)
+    return Records(design, cohort, design.outcomes(cohort, entry, landmark, values), values)
 
 
 def _entry(design: Design, cohort: Cohort, values: dict[str, Values], landmark: Floats) -> Floats:
@@ -110,16 +106,19 @@ def _is_measured(marker: MarkerModel, cohort: Cohort, design: Design) -> bool:
     return not absent
 
 
-def _refuse_earlier_events(cohort: Cohort, landmark: Floats) -> None:
+def _refuse_earlier_events(design: Design, cohort: Cohort, landmark: Floats) -> None:
     names = cohort.names
-    if not cohort.has(names.status):
+    if not cohort.has(names.status) or not design.causes:
         return
     status = cohort.per_subject(names.status, is_time=False, last=True, optional=True)
     ended = status.notna().to_numpy() & ~among(status, names.censored)
     if cohort.has(names.follow_up):
-        ended &= ~(
-            cohort.per_subject(names.follow_up, last=True, optional=True).to_numpy() > landmark
+        end, graph = (
+            cohort.per_subject(names.follow_up, last=True, optional=True).to_numpy(),
+            design.graph,
         )
+        passing = [x for e in np.flatnonzero(~graph.is_absorbing) for x in graph.statuses[e]]
+        ended &= ~((end > landmark) | (among(status, tuple(passing)) & (end <= landmark)))
     problem = f"Risks need survival to the landmark, but {names.status!r} shows an event by then"
     col.refuse(ended, cohort.ids, problem)
 

@@ -1,8 +1,6 @@
-"""Each cause's cumulative incidence after a landmark."""
+"""Tables of risks, states and counts after a landmark."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,80 +10,30 @@ import xarray as xr
 from .._data import columns as col
 from .._data.times import read_subject_times, read_time_list
 from .._errors import SpecificationError
-from .._inference.pointwise import refine
 from .._inference.sampling import MAX_VALUES
-from .._kernel.blocks import Blocks
-from .._kernel.layout import SHARES
-from .._model import slots
 from .._model.design import Design
 from .._model.records import Records
-from .._model.rows import Term, for_units
-from .._quadrature.nodes import in_every_lane
-from .._quadrature.rules import (
-    FINE_TIME_NODES,
-    GaussHermite,
-    Integration,
-    finer_over_effects,
-    risk_rule,
-)
 from .._report.table import Table, summarise, with_keys
 from .._threads import spread
-from .._typing import Floats, Ints
-from . import landmarks
+from .._typing import Floats
+from . import competing, histories, landmarks
 
-EVENT_FREE = "event-free"
-_TOLERANCE = 3e-4
-
-
-class _Forecast:
-    """Some subjects' rows under one time rule: their values, their survival, and the future."""
-
-    def __init__(self, records: Records, subjects: Ints, times: Floats, time_nodes: int) -> None:
-        design, cohort, landmark = records.design, records.cohort, records.outcomes.end[subjects]
-        breaks, count, one = records.breaks(FINE_TIME_NODES), times.shape[1], design.layout.one
-        rows = [for_units(each, subjects) for each in records.marker_rows(subjects)]
-        rows += design.exposure(
-            cohort, subjects, records.start[subjects], landmark, breaks, time_nodes
-        )
-        subject, edges = np.repeat(subjects, count), np.c_[landmark, times[subjects]]
-        interval, time, weight = design.time_nodes(
-            subject, edges[:, :-1].ravel(), edges[:, 1:].ravel(), breaks, time_nodes
-        )
-        unit = interval // count
-        span = Term(slots.EXTRA, (edges[:, -1] - edges[:, 0])[unit], one, one)
-        future = design.hazards(cohort, subject[interval], time)
-        rows += [each.plus(span) for each in design.weighted(future, weight, unit, slots.FORECAST)]
-        self._design, self._blocks = design, Blocks(rows, len(subjects), design)
-        # The number of steps that each subject has taken by each time.
-        self._steps = np.bincount(interval, minlength=len(subject)).reshape(-1, count).cumsum(1)
-
-    def risks(self, draws: Floats, integration: Integration) -> Floats:
-        """Return the causes' risks, shape (draws, subjects, causes, times)."""
-        design, (size, count), most = self._design, self._steps.shape, int(self._steps.max())
-        causes, rule = len(design.causes), design.effects.rule(integration, design.directions)
-        risks = np.zeros((len(draws), size, causes, count))
-        totals = np.zeros((size, most + 1, causes))
-        for i, params in enumerate(draws if most else ()):
-            nodes = rule.nodes(params)
-            if not isinstance(integration, GaussHermite):
-                # Each lane has its own points, and a subject's lane depends on the batch.
-                nodes = nodes._replace(points=in_every_lane(nodes.points[..., 0]))
-            increments = self._blocks.run(params, nodes, SHARES, extra=most * causes)[2]
-            increments = self._blocks.gather(increments).reshape(size, -1, causes)
-            np.cumsum(increments, axis=1, out=totals[:, 1:])
-            risks[i] = totals[np.arange(size)[:, None], self._steps].swapaxes(1, 2)
-        return risks
+_PICTURES = {"risk": "plot_risks", "state": "plot_states", "count": "plot_counts"}
+_MOST_IN_A_RUN = 256  # subjects with event histories, whose rows are many
 
 
-def incidence[T](
-    records: Records, draws: Floats, times: Floats, reduce: Callable[[Floats], T]
+def forecast[T](
+    records: Records, draws: Floats, times: Floats, what: str, reduce: Callable[[Floats], T]
 ) -> list[T]:
-    """Apply `reduce` to each run of subjects' risks, shape (draws, subjects, causes + 1, times).
+    """Apply `reduce` to each run of subjects' results, shape (draws, subjects, columns, times).
 
-    `times` has shape (subjects, times), and rises along each row. Each subject's rule is checked
-    at the mean of the draws.
+    `times` has shape (subjects, times), and rises along each row. See `histories.columns`.
     """
-    design, ids = records.design, records.cohort.ids
+    design, ids, count = (
+        records.design,
+        records.cohort.ids,
+        len(histories.columns(records.design, what)),
+    )
     col.refuse(
         times[:, 0] < records.outcomes.end,
         ids,
@@ -94,44 +42,35 @@ def incidence[T](
     )
     landmarks.refuse_unobserved(design, records.outcomes.end, times)
     landmarks.refuse_stopped_clocks(design, records.outcomes.end, times)
-    causes, centre = len(design.causes), draws.mean(axis=0, keepdims=True)
-    first = replace(risk_rule(design.directions), time_nodes=landmarks.TIME_NODES)
-
-    def finer(rule: Integration) -> Integration | None:
-        if not design.effects.is_continuous:
-            return None
-        return finer_over_effects(rule, design.effects.q, design.directions)
-
-    def forecast(run: Ints) -> T:
-        @cache
-        def rows(chosen: bytes, time_nodes: int) -> _Forecast:
-            return _Forecast(records, run[np.frombuffer(chosen, np.intp)], times, time_nodes)
-
-        def evaluate(chosen: Ints, rule: Integration) -> Floats:
-            found = rows(chosen.tobytes(), rule.time_nodes).risks(centre, rule)
-            return found.reshape(len(chosen), -1)
-
-        risks = np.zeros((len(draws), len(run), causes + 1, times.shape[1]))
-        for chosen, rule in refine(len(run), first, evaluate, _TOLERANCE, finer, "risk", ids[run]):
-            risks[:, chosen, :-1] = rows(chosen.tobytes(), rule.time_nodes).risks(draws, rule)
-        risks[:, :, -1] = 1 - risks.sum(axis=2)
-        return reduce(np.clip(risks, 0, 1, out=risks))
-
-    return spread(forecast, landmarks.runs(len(ids), len(draws), (causes + 1) * times.shape[1]))
+    runs = landmarks.runs(len(ids), len(draws), count * times.shape[1])
+    if design.graph.is_competing:
+        risks = competing.forecaster(records, draws, times)
+        # The causes come first, and then event-free, which is the first state.
+        order = np.roll(np.arange(count), 1 * (what == "state"))
+        return spread(
+            lambda run: reduce(risks(run) if what == "risk" else risks(run)[:, :, order]), runs
+        )
+    results = histories.forecaster(records, draws, times, what)
+    runs = [part for run in runs for part in np.array_split(run, -(-len(run) // _MOST_IN_A_RUN))]
+    return spread(lambda run: reduce(results(run)), runs)
 
 
 def _table(
-    records: Records, keys: pd.DataFrame, draws: Floats, times: Floats, ci_prob: float
+    records: Records, keys: pd.DataFrame, draws: Floats, times: Floats, what: str, ci_prob: float
 ) -> Table:
-    """Tabulate the risks. `keys` has a row for each subject, which says who it is."""
-    parts = incidence(records, draws, times, lambda risks: pd.DataFrame(summarise(risks, ci_prob)))
-    causes = pd.Index([*records.design.causes, EVENT_FREE])
-    each = causes.repeat(times.shape[1])
+    """Tabulate the results. `keys` has a row for each subject, which says who it is."""
+    parts = forecast(records, draws, times, what, lambda x: pd.DataFrame(summarise(x, ci_prob)))
+    names = pd.Index(list(histories.columns(records.design, what)))
+    each = names.repeat(times.shape[1])
     frame = pd.concat(parts, ignore_index=True)
-    frame.insert(0, "cause", each.take(np.tile(np.arange(len(each)), len(keys))))
-    frame.insert(1, "time", np.repeat(times, len(causes), axis=0).ravel())
+    frame.insert(0, _dimension(what), each.take(np.tile(np.arange(len(each)), len(keys))))
+    frame.insert(1, "time", np.repeat(times, len(names), axis=0).ravel())
     table = with_keys(keys, np.repeat(np.arange(len(keys)), len(each)), frame)
-    return Table.of(table, "plot_risks", keys=list(table.columns[: keys.shape[1]]))
+    return Table.of(table, _PICTURES[what], keys=list(table.columns[: keys.shape[1]]))
+
+
+def _dimension(what: str) -> str:
+    return "state" if what == "state" else "cause"
 
 
 def _for_everyone(records: Records, times: Any) -> Floats:
@@ -140,7 +79,13 @@ def _for_everyone(records: Records, times: Any) -> Floats:
 
 
 def predict(
-    records: Records, draws: Floats, times: Any, horizon: Any, ci_prob: float, return_draws: bool
+    records: Records,
+    draws: Floats,
+    what: str,
+    times: Any,
+    horizon: Any,
+    ci_prob: float,
+    return_draws: bool,
 ) -> Any:
     if (times is None) == (horizon is None):
         raise SpecificationError("Give `times` for everyone, or one `horizon` for each subject.")
@@ -153,20 +98,20 @@ def predict(
     else:
         grid = read_subject_times(records.cohort, horizon, "horizon")[:, None]
     if not return_draws:
-        return _table(records, records.cohort.ids.to_frame(), draws, grid, ci_prob)
-    causes = [*records.design.causes, EVENT_FREE]
-    if len(draws) * grid.size * len(causes) > MAX_VALUES:
+        return _table(records, records.cohort.ids.to_frame(), draws, grid, what, ci_prob)
+    names, dimension = list(histories.columns(records.design, what)), _dimension(what)
+    if len(draws) * grid.size * len(names) > MAX_VALUES:
         raise SpecificationError(
             f"That is over {MAX_VALUES:,} numbers, the limit. Ask for fewer draws."
         )
-    coords: dict[str, Any] = {"subject": records.cohort.ids.to_numpy(), "cause": causes}
+    coords: dict[str, Any] = {"subject": records.cohort.ids.to_numpy(), dimension: names}
     coords |= {"time": grid[0]} if horizon is None else {"horizon": ("subject", grid[:, 0])}
-    values = np.concatenate(incidence(records, draws, grid, lambda risks: risks), axis=1)
-    return xr.DataArray(values, coords, ("draw", "subject", "cause", "time"), "risk")
+    values = np.concatenate(forecast(records, draws, grid, what, lambda found: found), axis=1)
+    return xr.DataArray(values, coords, ("draw", "subject", dimension, "time"), what)
 
 
 def population(
     design: Design, covariates: Any, draws: Floats, landmark: Any, times: Any, ci_prob: float
 ) -> Table:
     records, profiles = landmarks.profiles(design, covariates, landmark)
-    return _table(records, profiles, draws, _for_everyone(records, times), ci_prob)
+    return _table(records, profiles, draws, _for_everyone(records, times), "risk", ci_prob)

@@ -60,6 +60,7 @@ def _new_values(
 
 def predict(records: Records, draws: Floats, times: Any, ci_prob: float) -> Table:
     design, cohort, grid = records.design, records.cohort, read_time_list(times)
+    design.require("markers")
     landmarks.refuse_stopped_clocks(design, records.outcomes.end, grid)
     params = np.repeat(draws, 2, axis=0)
 
@@ -89,6 +90,7 @@ def _table(keys: pd.DataFrame, frame: pd.DataFrame) -> Table:
 
 
 def population(design: Design, covariates: Any, draws: Floats, times: Any, ci_prob: float) -> Table:
+    design.require("markers")
     records, profiles = landmarks.profiles(design, covariates, 0.0)
     grid = read_time_list(times)
     if len(grid) > 1:  # at one time, the profiles can give the covariate's value

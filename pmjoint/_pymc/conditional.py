@@ -12,8 +12,8 @@ import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.graph import graph_replace
 
-from .._data.episodes import Histories
 from .._model import slots
+from .._model.histories import Histories
 from .._model.marker import MarkerModel
 from .._model.records import Records
 from .._model.rows import Rows

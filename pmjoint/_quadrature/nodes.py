@@ -47,6 +47,11 @@ class Nodes(NamedTuple):
     corrections: Floats = np.empty((0, WIDTH))  # (nodes, WIDTH), added to the log weights
 
 
+def shared_by_lanes(nodes: Nodes) -> Nodes:
+    """Give every lane the first one's points, since a subject's lane depends on its batch."""
+    return nodes._replace(points=in_every_lane(nodes.points[..., 0]))
+
+
 def in_every_lane(points: Floats) -> Floats:
     out = aligned(points.size)
     out[:] = points.reshape(-1, 1)

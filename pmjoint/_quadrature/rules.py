@@ -179,6 +179,14 @@ def risk_rule(rank: int) -> Integration:
     return GaussHermite((13, 5, 3, 3)[: max(rank, 1)])
 
 
+def history_rules(rank: int) -> tuple[Integration, Integration]:
+    """Return the first cheap rule, and the first fine one, for the future of an event history."""
+    if rank > GRID_DIRECTIONS:
+        return QuasiMonteCarlo(64, time_nodes=4), QuasiMonteCarlo(1024, time_nodes=16)
+    cheap, fine = ((5, 3, 3, 2)[: max(rank, 1)], (9, 5, 4, 3)[: max(rank, 1)])
+    return GaussHermite(cheap, time_nodes=4), GaussHermite(fine, time_nodes=16)
+
+
 def finer_over_effects(rule: Integration, q: int, rank: int) -> Integration | None:
     """Return a rule of the same kind with a far smaller error, or None if it is past the limits."""
     if not isinstance(rule, GaussHermite):

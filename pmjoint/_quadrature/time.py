@@ -26,6 +26,11 @@ class Breaks(NamedTuple):
     common: Floats
     subject: Ints
     time: Floats
+    knots: Floats = np.empty(0)  # on the baselines' clock
+
+    def mirrored(self) -> "Breaks":
+        """Return those of the function of minus the time, for knots on the study's clock."""
+        return Breaks(-np.r_[self.common, self.knots], self.subject, -self.time)
 
 
 def time_rule(
@@ -37,6 +42,7 @@ def time_rule(
     horizon: float,
     singular: bool = False,
     closed: Bools | None = None,
+    origin: Floats | None = None,
 ) -> tuple[Ints, Floats, Floats]:
     """Return each node's interval, time and weight, for the intervals (start, end].
 
@@ -46,12 +52,18 @@ def time_rule(
 
     A `closed` interval has a node at its end. An event there needs one: otherwise a hazard could
     spike at the event unseen by the rule, and the computed likelihood would have no maximum.
+
+    With an `origin` for each interval, that is the 0 above, and the nodes' times count from it.
     """
     low, high = (np.searchsorted(breaks.subject, subject, side) for side in ("left", "right"))
     own, step = ragged(high - low)
     every = np.arange(len(subject))
     owner = np.r_[own, np.repeat(every, len(breaks.common))]
     cuts = np.r_[breaks.time[low[own] + step], np.tile(breaks.common, len(subject))]
+    if origin is not None:
+        start, end, cuts = start - origin, end - origin, cuts - origin[owner]
+    owner = np.r_[owner, np.repeat(every, len(breaks.knots))]
+    cuts = np.r_[cuts, np.tile(breaks.knots, len(subject))]
     inside = (cuts > start[owner]) & (cuts < end[owner])
     keys = sort_keys(np.r_[every, every, owner[inside]], np.r_[start, end, cuts[inside]])
     interval, edge = split_keys(np.sort(keys))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .._errors import few
 from .._inference.bound import BoundModel
 from .._inference.posterior import Posterior
 
@@ -25,20 +26,30 @@ def describe_model(model: BoundModel) -> str:
             f"{marker.state['count']:,} values",
         ]
         lines.append(f"  {name}: {spec.formula}  ({'; '.join(details)})")
+    lines += ["  none"] * (not design.markers)
     lines.append("Hazards")
     for name, cause in design.causes.items():
         baseline = f"{cause.spec.baseline} baseline" + f" by {cause.spec.strata}" * bool(
             cause.spec.strata
         )
+        options = ["recurrent"] * cause.spec.recurrent + ["gap clock"] * (cause.spec.clock == "gap")
+        options += [f"visits of {cause.spec.visits}"] * bool(cause.spec.visits)
+        options += [f"after {few(cause.spec.after)}"] if cause.spec.after else []
+        options += ["found at visits"] * (design.graph.kind_of(name) in design.hidden)
+        options += [f"stays of {cause.stay:.3g} on average"] * bool(cause.stay)
+        baseline = "; ".join([*options, baseline])
         if knots := cause.baseline.knots:
             baseline += f", knots at {', '.join(f'{knot:.3g}' for knot in knots)}"
         lines.append(
             f"  {name}: {cause.spec.formula}  ({baseline}; {cause.state['count']:,} events)"
         )
     known = state["censored"] + sum(cause.state["count"] for cause in design.causes.values())
-    if known < state["subjects"]:
-        lines.append(f"  and {state['subjects'] - known:,} events of unknown cause")
-    lines.append(f"Random effects: {design.specification.random_effects}")
+    if unknown := state.get("unknown", state["subjects"] - known):
+        lines.append(f"  and {unknown:,} events of unknown cause")
+    lines += ["  none"] * (not design.causes)
+    lines.append(
+        f"Random effects: {design.specification.random_effects if design.effects.q else 'none'}"
+    )
     if design.clock.is_delayed:
         lines.append(f"Delayed entry: population={design.clock.population!r}")
     lines.append("Priors")

@@ -15,7 +15,7 @@ from .._model.measurement import read_expression
 from .._model.records import Records
 from .._typing import Floats
 
-_MOST_POINTS, _MOST_CURVES = 5000, 10
+_MOST_POINTS, _MOST_CURVES, _MOST_PANELS = 5000, 10, 6
 
 
 def _text(label: Any) -> str:
@@ -84,6 +84,37 @@ def plot_risks(frame: pd.DataFrame, keys: list[Any]) -> Any:
     figure = _curves(frame, "cause", keys, "probability", sharey=True)
     figure.axes[0].set_ylim(0, 1)
     return figure
+
+
+def plot_counts(frame: pd.DataFrame, keys: list[Any]) -> Any:
+    figure = _curves(frame, "cause", keys, "mean cumulative count")
+    for ax in figure.axes:
+        ax.set_ylim(bottom=0)
+    return figure
+
+
+def plot_states(frame: pd.DataFrame, keys: list[Any]) -> Any:
+    """Stack the probabilities, in a panel for each of the first few subjects."""
+    subjects = frame[keys[0]].unique()
+    for ax, rows in _panels(
+        frame[frame[keys[0]].isin(subjects[:_MOST_PANELS])], keys[0], sharey=True
+    ):
+        table = rows.pivot(index="time", columns="state", values="mean")[rows["state"].unique()]
+        labels = [_text(state) for state in table]
+        if len(table) > 1:
+            ax.stackplot(table.index, table.T, labels=labels, alpha=0.85)
+            ax.margins(x=0)
+        else:
+            for label, height, top in zip(
+                labels, table.iloc[0], table.iloc[0].cumsum(), strict=True
+            ):
+                ax.bar(f"{table.index[0]:g}", height, bottom=top - height, label=label, alpha=0.85)
+        ax.set(xlabel="time", ylabel="probability", ylim=(0, 1))
+        ax.set_title(f"{_text(keys[0])} {ax.get_title()}", fontsize="medium")
+    title = f"first {_MOST_PANELS} of {len(subjects):,}" if len(subjects) > _MOST_PANELS else None
+    entries = ax.get_legend_handles_labels()
+    ax.figure.legend(*entries, frameon=False, title=title, loc="outside right center", reverse=True)
+    return ax.figure
 
 
 def plot_trajectories(frame: pd.DataFrame, keys: list[Any]) -> Any:
@@ -284,7 +315,10 @@ def plot_study(study: StudyData, marker: str, max_subjects: int) -> Any:
 def plot_prediction(
     whole: Records, predictions: dict[float, tuple[pd.DataFrame, pd.DataFrame]]
 ) -> Any:
-    """`whole` is one subject's records, and `predictions` its risks and paths by landmark."""
+    """`whole` is one subject's records, and `predictions` its risks and paths by landmark.
+
+    Where every hazard is recurrent, the risks are counts.
+    """
     design, columns = whole.design, len(whole.design.markers) + 1
     figure, axes = _grid(columns * len(predictions), columns, 2.5, sharex=True, sharey="col")
     for row, (start, (risks, paths)) in zip(
@@ -299,7 +333,10 @@ def plot_prediction(
             ax.set_ylabel(_text(design.markers[str(name)].response))
         for cause, curve in risks[risks["cause"].isin(design.causes)].groupby("cause", sort=False):
             _band(row[-1], curve, cause)
-        row[-1].set(ylim=(0, 1), ylabel="cumulative incidence")
+        if design.graph.is_recurrent.all():
+            row[-1].set(ylabel="mean cumulative count")
+        else:
+            row[-1].set(ylim=(0, 1), ylabel="cumulative incidence")
         for ax in row:
             ax.axvline(start, color="k", ls=":", lw=1)
     for ax in axes[-columns:]:

@@ -18,6 +18,7 @@ from .table import Table, tails
 
 
 def hazard_ratios(posterior: Posterior, ci_prob: float) -> Table:
+    posterior.model.design.require("hazards")
     causes = posterior.model.design.causes.values()
     keys = [(cause.name, c.label) for cause in causes for c in cause.coefficients]
     draws = posterior.params[..., np.concatenate([cause.coef for cause in causes])]
@@ -31,23 +32,22 @@ def hazard_ratios(posterior: Posterior, ci_prob: float) -> Table:
 
 def baseline_hazard(posterior: Posterior, times: Any, ci_prob: float) -> Table:
     design, frames = posterior.model.design, []
-    time = (
-        np.linspace(design.clock.start, design.horizon, 101)[1:]
-        if times is None
-        else read_time_list(times)
-    )
+    design.require("hazards")
     values = factors(posterior.draws(2000))
     for cause in design.causes.values():
-        for stratum, unit in zip(cause.strata, np.eye(len(cause.strata)), strict=True):
-            terms = cause.baseline_terms(time, np.tile(unit, (len(time), 1)))
-            rows = Rows(slots.EXPOSURE, np.zeros(len(time), np.intp), tuple(terms))
-            log_hazard = rows.slot(slots.OFFSET, values)
-            keys = {"cause": cause.name, "stratum": stratum, "time": time}
-            # With covariates at 0, far from the data, the mean can lie outside the interval.
-            levels = np.exp(np.quantile(log_hazard, [0.5, *tails(ci_prob)], axis=0))
-            frames.append(
-                pd.DataFrame(keys | dict(zip(("median", "lower", "upper"), levels, strict=True)))
-            )
+        time = np.linspace(cause.baseline.start, cause.baseline.horizon, 101)[1:]
+        time = time if times is None else read_time_list(times)
+        log_hazard = cause.baseline_rows(time).slot(slots.OFFSET, values)
+        keys = {
+            "cause": cause.name,
+            "stratum": [each for each in cause.strata for _ in time],
+            "time": np.tile(time, len(cause.strata)),
+        }
+        # With covariates at 0, far from the data, the mean can lie outside the interval.
+        levels = np.exp(np.quantile(log_hazard, [0.5, *tails(ci_prob)], axis=0))
+        frames.append(
+            pd.DataFrame(keys | dict(zip(("median", "lower", "upper"), levels, strict=True)))
+        )
     return Table.of(
         pd.concat(frames, ignore_index=True).dropna(axis=1, how="all"), "plot_baselines"
     )
@@ -70,6 +70,7 @@ def given_params(posterior: Posterior, method: Any) -> Callable[[Floats], Floats
 
 def random_effects(posterior: Posterior, draws: Floats, values: Floats | None) -> Table:
     """`values` are the draws of b, shape (chains, draws, subjects, q), if there are any."""
+    posterior.model.design.require("random effects")
     if values is not None:
         mean, sd = values.mean(axis=(0, 1)), values.std(axis=(0, 1))
     else:
@@ -82,6 +83,7 @@ def random_effects(posterior: Posterior, draws: Floats, values: Floats | None) -
 
 
 def class_probabilities(posterior: Posterior, draws: Floats) -> pd.DataFrame:
+    posterior.model.design.require("random effects")
     if posterior.model.design.effects.is_continuous:
         raise SpecificationError("Only a model with random_effects=Discrete(k) has classes.")
     shares = given_params(posterior, Shard.shares)
@@ -97,13 +99,13 @@ def linear_predictor(posterior: Posterior, times: Any, draws: Floats) -> pd.Data
     if times is not None:
         grid = read_time_list(times)
         subject, time = np.repeat(subject, len(grid)), np.tile(grid, len(subject))
+    design.require("hazards")
     predictors = []
     for cause, rows in zip(
-        design.causes.values(), design.hazards(records.cohort, subject, time), strict=True
+        design.causes.values(), records.hazards_at(subject, time)[0], strict=True
     ):
-        predictors.append(
-            Rows(rows.kind, rows.unit, tuple(t for t in rows.terms if t.first in cause.coef))
-        )
+        terms = [t for t in rows.terms if t.first in cause.coef or t.slot >= slots.LOADING]
+        predictors.append(Rows(rows.kind, rows.unit, tuple(terms)))
     means = given_params(posterior, Shard.means)
 
     def evaluate(params: Floats, _: Any) -> Floats:

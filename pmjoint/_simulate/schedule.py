@@ -24,8 +24,7 @@ MAX_SUBJECTS, MAX_VISITS = 10_000_000, 100_000_000
 
 class Schedule(NamedTuple):
     cohort: Cohort  # with every visit that would happen if there were no event
-    entry: Floats
-    censoring: Floats
+    outcomes: Outcomes  # with the events up to entry, and an end at the time of censoring
     measured: dict[str, Bools]  # for each marker, by visit
 
 
@@ -72,6 +71,8 @@ def plan(
     is_stacked = SOURCE in frame
     if is_stacked or is_added.any():
         frame = history.filled()
+    if not len(frame):
+        frame = frame.reindex(range(1))
     if visits is None:
         owner, time, rows = _usual_visits(history, outcomes.end, model, end, rng)
         # A visit added to stacked tables stands for a row of each.
@@ -92,7 +93,8 @@ def plan(
         frame, rows = frame.ffill().bfill(), np.minimum(rows, len(frame) - 1)
         measured = {name: np.ones(len(rows), bool) for name in design.markers}
     frame = frame.reindex(rows).reset_index(drop=True)
-    outcome = [names.follow_up, names.status, names.entry, names.event_after, source.names.origin]
+    outcome = [names.follow_up, names.status, names.entry, names.event_after, names.last_seen]
+    outcome.append(source.names.origin)
     # Other columns of the visits would be real values at made-up times.
     used = {col.find(name, frame.columns) for name in design.columns}
     kept = [c for c in frame if (c in used and c not in [*table, *outcome]) or c in responses]
@@ -104,7 +106,10 @@ def plan(
     cohort = Cohort.read(frame, table.drop(columns=outcome, errors="ignore"), names)
     order = ids.get_indexer(cohort.ids)
     flags = {name: cohort.visits.frame.pop(f"_{name}").to_numpy() for name in measured}
-    return Schedule(cohort, entry[order], end[order], flags)
+    planned = Outcomes.uneventful(entry[order], end[order])
+    if not isinstance(subjects, pd.DataFrame):
+        planned = planned._replace(events=outcomes.take(model[order]).until(planned.entry).events)
+    return Schedule(cohort, planned, flags)
 
 
 def _copies(bounds: Ints, model: Ints) -> tuple[Ints, Ints]:

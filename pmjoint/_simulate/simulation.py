@@ -1,35 +1,36 @@
 """Simulates markers and events from a model."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
+from .._data.outcomes import Events, Outcomes
 from .._data.study import StudyData
 from .._errors import SpecificationError
-from .._formula.language import invert
 from .._inference.bound import BoundModel
 from .._model import slots
-from .._model.marker import MarkerModel
+from .._model.design import Design
 from .._model.records import Records
 from .._model.rows import Rows, factors
-from .._ragged import sort_keys, split_keys, unit_rows
+from .._ragged import sort_keys, unit_rows
 from .._threads import split
-from .._typing import Floats, Ints, Seed
+from .._typing import Floats, Seed
 from . import schedule
+from .events import EventSimulator
+from .recording import Recording
 from .schedule import Schedule
+from .tables import Measured, to_study
 
+MAX_EVENTS = 2000  # of one subject
 _TIME_NODES = 40
-_RUN = 4096  # subjects whose rows are held at once
+_RUN, _RUN_WITH_COUNTS = 4096, 512  # subjects whose rows are held at once
 _ENTRY_TRIES = 300
 
 
 class Simulated(NamedTuple):
-    after: Floats
-    end: Floats
-    cause: Ints
-    values: dict[str, tuple[Ints, Floats]]  # each marker's visits, and its values at them
+    outcomes: Outcomes  # numbered within the run
+    values: dict[str, Measured]
+    is_cut: bool  # some subject had the most events allowed
 
 
 class Simulator:
@@ -37,46 +38,60 @@ class Simulator:
 
     def __init__(self, records: Records, plan: Schedule, run: range) -> None:
         self._design = design = records.design
-        cohort, subject = plan.cohort, np.array(run)
-        self._entry, self._censoring = plan.entry[subject], plan.censoring[subject]
-        breaks = design.breaks(cohort, _TIME_NODES)
-        start = design.clock.exposed_from(self._entry)
-        self._before = design.exposure(cohort, subject, start, self._entry, breaks, _TIME_NODES)
-        self._at_risk = design.exposure(
-            cohort, subject, self._entry, self._censoring, breaks, _TIME_NODES
+        self._cohort, self._first = cohort, first = plan.cohort, run.start
+        planned, subjects = Records(design, cohort, plan.outcomes, {}), np.array(run)
+        self._censoring, self._entry = plan.outcomes.end[subjects], plan.outcomes.entry[subjects]
+        before = planned.before_entry(subjects)
+        exposures = (
+            planned.event_rows(before, _TIME_NODES)[: len(design.causes)]
+            if len(before.subject)
+            else []
         )
-        planned = np.arange(*cohort.visits.bounds[[run.start, run.stop]])
-        owner, time = cohort.visits.subject[planned], cohort.visits.time[planned]
-        self._planned = sort_keys(owner - run.start, time)
-        self._markers: dict[str, tuple[Any, ...]] = {}
-        for name, marker in design.markers.items():
-            chosen = plan.measured[name][planned] & (time <= plan.censoring[owner])
-            visit, who, when = planned[chosen], owner[chosen], time[chosen]
-            rows = marker.trajectory(cohort, who, when).take(slice(None), who - run.start)
-            options = [marker.option(option, cohort, visit) for option in ("trials", "offset")]
-            self._markers[name] = visit, when, rows, *options, marker.gaps(cohort, who, when)
-        # Events go unlabelled, or are found only at a visit, as often as in the study.
-        _, after, end, cause = records.outcomes
-        events = max(int((cause >= 0).sum()), 1)
-        self._unknown = (cause == len(design.causes)).sum() / events
-        self._interval_censored = (after < end).sum() / events
+        self._before = [r.take(slice(None), before.subject[r.unit] - first) for r in exposures]
+        self._events, self._recording = EventSimulator(planned, subjects), Recording.of(records)
+        # The kind of event that sets a marker's visits, after those that are planned up to entry.
+        hazards = design.specification.hazards
+        self._visit_kinds = {
+            h.visits: design.graph.kind_of(k) for k, h in hazards.items() if h.visits
+        }
+        visit = np.arange(*cohort.visits.bounds[[run.start, run.stop]])
+        owner, time = cohort.visits.subject[visit], cohort.visits.time[visit]
+        self._planned, self._rows = {}, {}
+        for name in design.markers:
+            until = self._entry if name in self._visit_kinds else self._censoring
+            chosen = plan.measured[name][visit] & (time <= until[owner - first])
+            self._planned[name] = Measured(owner[chosen], time[chosen], visit[chosen], time[chosen])
+            self._rows[name] = self._marker_rows(name, self._planned[name])
+        self._visits = sort_keys(owner - first, time)
+
+    def _marker_rows(self, name: str, at: Measured) -> tuple[Rows, Floats, Floats, Floats]:
+        """Return a marker's predictor, trials, offsets and gaps."""
+        marker, cohort = self._design.markers[name], self._cohort
+        rows = marker.trajectory(cohort, at.subject, at.time).take(
+            slice(None), at.subject - self._first
+        )
+        trials, offset = (
+            marker.option(option, cohort, at.visit) for option in ("trials", "offset")
+        )
+        return rows, trials, offset, marker.gaps(cohort, at.subject, at.time)
 
     def _effects(self, params: Floats, rng: np.random.Generator) -> Floats:
         """Draw b among those who survive to enter, by rejection."""
         effects = self._design.effects.sample(rng, params, len(self._entry))
-        pending, values = np.unique(self._before[0].unit), factors(params)
-        if not len(pending):
+        if not (self._before and effects.size):
             return effects
+        pending, values = np.unique(np.concatenate([r.unit for r in self._before])), factors(params)
         linear = [_at_parameters(rows, values, effects.shape[1]) for rows in self._before]
         least = np.full(len(effects), np.inf)
         for _ in range(_ENTRY_TRIES):
-            proposal = self._design.effects.sample(rng, params, len(pending))
-            unit, row = unit_rows(self._before[0].unit, pending)
-            rates = sum(
-                np.exp(offset[row] + (loadings[row] * proposal[unit]).sum(axis=1))
-                for offset, loadings in linear
+            proposal, hazard = (
+                self._design.effects.sample(rng, params, len(pending)),
+                np.zeros(len(pending)),
             )
-            hazard = np.bincount(unit, rates, len(pending))
+            for rows, (offset, loadings) in zip(self._before, linear, strict=True):
+                unit, row = unit_rows(rows.unit, pending)
+                rates = np.exp(offset[row] + (loadings[row] * proposal[unit]).sum(axis=1))
+                hazard += np.bincount(unit, rates, len(pending))
             accepted = hazard < rng.exponential(size=len(pending))
             # If entry is all but impossible, the likeliest proposal stands.
             better = accepted | (hazard < least[pending])
@@ -86,54 +101,46 @@ class Simulator:
                 break
         return effects
 
-    def _events(
-        self, params: Floats, effects: Floats, rng: np.random.Generator
-    ) -> tuple[Floats, Ints]:
-        """Draw event times. Each node stands for a stretch as long as its weight."""
-        values, unit, size = factors(params), self._at_risk[0].unit, len(effects)
-        width = self._at_risk[0].slot(slots.WEIGHT, values)
-        rates = np.exp(np.minimum([rows.predictor(values, effects) for rows in self._at_risk], 600))
-        # Waiting times have no memory, so each stretch can draw its own.
-        wait = rng.exponential(size=len(unit)) / (rates.sum(axis=0) + 1e-300)
-        hits = np.flatnonzero(wait < width)
-        first = hits[np.diff(unit[hits], prepend=-1) != 0]
-        elapsed = np.cumsum(width) - width
-        start = elapsed[first] - elapsed[np.searchsorted(unit, unit[first])]
-        end, cause, who = self._censoring.copy(), np.full(size, -1), unit[first]
-        time = self._entry[who] + np.maximum(start, 0) + wait[first]
-        end[who] = np.clip(time, np.nextafter(self._entry[who] + 1e-100, np.inf), end[who])
-        shares = np.cumsum(rates[:, first], axis=0)
-        cause[who] = (shares < rng.random(len(who)) * shares[-1]).sum(axis=0)
-        return end, cause
-
-    def draw(self, params: Floats, rng: np.random.Generator) -> Simulated:
-        with np.errstate(over="ignore"):
-            effects = self._effects(params, rng)
-            end, cause = self._events(params, effects, rng)
-            values = {}
-            for name, (visit, time, rows, n, offset, gaps) in self._markers.items():
-                u = rows.predictor(factors(params), effects) + offset
-                y = self._design.markers[name].draw(rng, params, u, n, gaps)
-                seen = time <= end[rows.unit]
-                values[name] = visit[seen], y[seen]
-        return Simulated(*self._as_recorded(end, cause, rng), values)
-
-    def _as_recorded(
-        self, end: Floats, cause: Ints, rng: np.random.Generator
-    ) -> tuple[Floats, Floats, Ints]:
-        """Hide some causes, and move some events to the next visit."""
-        cause[(cause >= 0) & (rng.random(len(end)) < self._unknown)] = len(self._design.causes)
-        after = end.copy()
-        who = np.flatnonzero((cause >= 0) & (rng.random(len(end)) < self._interval_censored))
-        owner, time = split_keys(np.r_[-1, self._planned, -1])
-        following = np.searchsorted(self._planned, sort_keys(who, end[who])) + 1
-        before = np.where(owner[following - 1] == who, time[following - 1], 0)
-        later = np.where(owner[following] == who, time[following], np.inf)
-        after[who], end[who] = (
-            np.maximum(before, self._entry[who]),
-            np.minimum(later, self._censoring[who]),
+    def _with_visits(self, name: str, events: Events) -> Measured:
+        """Add a marker's simulated visits to its planned ones."""
+        is_own = (events.kind == self._visit_kinds[name]) & (
+            events.time > self._entry[events.subject]
         )
-        return after, end, cause
+        subject, time, visits = (
+            events.subject[is_own] + self._first,
+            events.time[is_own],
+            self._cohort.visits,
+        )
+        visit = np.minimum(visits.rows_at(subject, time, False), len(visits.time) - 1)
+        both = [
+            np.r_[a, b]
+            for a, b in zip(self._planned[name], (subject, time, visit, time), strict=True)
+        ]
+        order = np.argsort(sort_keys(*both[:2]))
+        return Measured(*(column[order] for column in both))
+
+    def draw(self, params: Floats, rng: np.random.Generator, most: int = MAX_EVENTS) -> Simulated:
+        """Simulate the run once. A subject is censored on having had the `most` events."""
+        values: dict[str, Measured] = {}
+        visits = self._visits
+        with np.errstate(over="ignore", invalid="ignore"):
+            effects = self._effects(params, rng)
+            outcomes, is_cut = self._events.draw(params, effects, rng, most)
+            for name, marker in self._design.markers.items():
+                at, (rows, trials, offset, gaps) = self._planned[name], self._rows[name]
+                if name in self._visit_kinds:
+                    at = self._with_visits(name, outcomes.events)
+                    rows, trials, offset, gaps = self._marker_rows(name, at)
+                u = rows.predictor(factors(params), effects) + offset
+                at = at._replace(y=marker.draw(rng, params, u, trials, gaps))
+                values[name] = Measured._make(x[at.time <= outcomes.end[rows.unit]] for x in at)
+        if self._design.hidden and values:
+            # A state is seen with a marker's value.
+            keys = [sort_keys(at.subject - self._first, at.time) for at in values.values()]
+            visits = np.unique(np.concatenate(keys))
+        return Simulated(
+            self._recording.apply(outcomes, visits, self._censoring, rng), values, is_cut
+        )
 
 
 def _at_parameters(rows: Rows, values: Floats, q: int) -> tuple[Floats, Floats]:
@@ -142,8 +149,9 @@ def _at_parameters(rows: Rows, values: Floats, q: int) -> tuple[Floats, Floats]:
     return rows.slot(slots.OFFSET, values) + np.log(rows.slot(slots.WEIGHT, values)), loadings
 
 
-def runs(plan: Schedule) -> list[range]:
-    return split(len(plan.cohort), -(-len(plan.cohort) // _RUN))
+def runs(design: Design, plan: Schedule) -> list[range]:
+    size = _RUN_WITH_COUNTS if any(each.counted for each in design.graph.risk_sets) else _RUN
+    return split(len(plan.cohort), -(-len(plan.cohort) // size))
 
 
 def simulate(
@@ -151,51 +159,20 @@ def simulate(
 ) -> StudyData:
     rng, records, design = np.random.default_rng(seed), model.records, model.design
     plan = schedule.plan(design, model.study, records.outcomes, rng, subjects, visits, censoring)
-    parts = [Simulator(records, plan, run).draw(params, rng) for run in runs(plan)]
-    after, end, cause = (np.concatenate([part[i] for part in parts]) for i in range(3))
-    cohort, names = plan.cohort, plan.cohort.names
-
-    frame, owner = cohort.visits.frame.copy(), cohort.visits.subject
-    targets = [c for marker in design.markers.values() for c in marker.response.columns]
-    if len(set(targets)) != len(design.markers) or len(targets) != len(design.markers):
-        raise SpecificationError("To simulate, each marker's response must be a column of its own.")
-    for (name, marker), target in zip(design.markers.items(), targets, strict=True):
-        visit = np.concatenate([part.values[name][0] for part in parts])
-        y = np.concatenate([part.values[name][1] for part in parts])
-        frame[target] = pd.Series(_raw(marker, y, *marker.limits(cohort, visit)), visit)
-    # A subject with covariates in the visits needs one row, however early the event.
-    has_covariates = bool(design.columns & set(frame) - {names.id, names.time, *targets})
-    kept = (cohort.visits.time <= end[owner]) | ((np.diff(owner, prepend=-1) != 0) & has_covariates)
-    frame[names.time] = np.minimum(cohort.visits.time, end[owner])
-
-    table, owner, start = cohort.subjects.frame, cohort.subjects.subject, cohort.subjects.time
-    stop = np.minimum(
-        np.where(np.diff(owner, append=-1) == 0, np.roll(start, -1), np.inf), end[owner]
-    )
-    labels = [(spec.status or (name,))[0] for name, spec in design.specification.hazards.items()]
-    if not names.censored:
-        names = replace(names, censored=("censored",))
-    status = np.array([*labels, *names.unknown[:1], names.censored[0]], object)
-    outcome = {
-        names.follow_up: stop,
-        names.status: status[np.where(stop < end[owner], -1, cause[owner])],
-    }
-    if names.entry is not None:
-        outcome[names.entry] = plan.entry[owner]
-    if names.event_after is not None:
-        outcome[names.event_after] = np.where(after < end, after, np.nan)[owner]
-    return StudyData(frame[kept], table.assign(**outcome)[start < end[owner]], names)
-
-
-def _raw(marker: MarkerModel, y: Floats, lower: Floats, upper: Floats) -> Any:
-    """Turn values of the response into values of its column."""
-    if marker.categories is not None:
-        return pd.Categorical.from_codes(y.astype(int), pd.Index(marker.categories), ordered=True)
-    (tree,) = marker.response.trees.values()
-    raw = invert(tree, y)
-    if not np.isfinite(raw).all():
-        raise SpecificationError(
-            f"Cannot work out the column from simulated values of '{marker.response}'. "
-            "Compute that response as a column of its own, and name it in the formula."
+    parts = []
+    for run in runs(design, plan):
+        parts.append(Simulator(records, plan, run).draw(params, rng))
+        if parts[-1].is_cut:
+            raise SpecificationError(
+                f"A simulated subject has over {MAX_EVENTS:,} events, the limit. Lower the rates. "
+                "A hazard that rises with its own count explodes, unless that is capped, as in "
+                "minimum(count(flare), 5)."
+            )
+    outcomes = Outcomes.join([part.outcomes for part in parts])
+    values = {
+        name: Measured(
+            *map(np.concatenate, zip(*(part.values[name] for part in parts), strict=True))
         )
-    return np.clip(raw, lower, upper)
+        for name in design.markers
+    }
+    return to_study(design, plan.cohort, outcomes, values)

@@ -15,7 +15,7 @@ MAX_KNOTS = 50
 
 @dataclass(frozen=True)
 class Hazard:
-    """The hazard of one cause.
+    """The hazard of one cause, recurrent event or transition.
 
     Parameters
     ----------
@@ -30,6 +30,16 @@ class Hazard:
         at quantiles of the event times.
     strata : str, optional
         A column, each of whose values gets its own baseline.
+    recurrent : bool
+        The event can repeat, and leaves the subject's state as it is.
+    after : label or list of labels, optional
+        It is at risk only in the states that these events began. In a list, None is the first
+        state. The default is the first state, and for a recurrent hazard every state.
+    clock : "study" or "gap"
+        On a gap clock, the baseline's time restarts at the hazard's own last event if it is
+        recurrent, and otherwise on entering the state.
+    visits : str, optional
+        A marker. The hazard is then recurrent, and its events are that marker's times after 0.
     """
 
     formula: str
@@ -38,11 +48,25 @@ class Hazard:
     _: KW_ONLY
     knots: int | Sequence[float] | None = None
     strata: str | None = None
+    recurrent: bool = False
+    after: Any = None
+    clock: str = "study"
+    visits: str | None = None
 
     def __post_init__(self) -> None:
         baseline = choose(BASELINES, self.baseline, "baseline")
         if self.status is not None:
             object.__setattr__(self, "status", as_labels(self.status))
+        choose(dict.fromkeys(["study", "gap"]), self.clock, "clock")
+        if not isinstance(self.recurrent, bool | np.bool_):
+            raise SpecificationError(f"`recurrent` is True or False, not {self.recurrent!r}.")
+        if self.visits is not None and self.status is not None:
+            raise SpecificationError("A hazard of visits has no `status=`.")
+        object.__setattr__(self, "recurrent", bool(self.recurrent) or self.visits is not None)
+        if self.after is not None:
+            object.__setattr__(self, "after", as_labels(self.after))
+        if self.after == ():
+            raise SpecificationError("`after=` needs at least one state.")
         if self.knots is None:
             return
         if baseline.default_knots is None:

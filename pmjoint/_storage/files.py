@@ -25,7 +25,7 @@ from . import encoding
 from .migration import FORMAT, upgrade
 from .privacy import refuse_identifiers
 
-_TABLES = ("study_visits", "study_subjects")
+_TABLES = ("study_visits", "study_subjects", "study_events")
 _LABELS = "pmjoint_labels"
 
 
@@ -46,7 +46,7 @@ def describe(model: BoundModel) -> str:
 
 
 def used_tables(model: BoundModel) -> list[pd.DataFrame]:
-    """Return the visits and subjects, with only the columns that the model reads."""
+    """Return the visits, subjects and any events, with only the columns that the model reads."""
     cohort = model.study.cohort
     if strange := [label for label in cohort.ids if not encoding.is_kept(label)]:
         raise DataError(
@@ -128,7 +128,7 @@ def save(
             },
         }
     elif model.has_study:
-        groups |= dict(zip(_TABLES, map(_write_table, used_tables(model)), strict=True))
+        groups |= dict(zip(_TABLES, map(_write_table, used_tables(model)), strict=False))
         attributes["pmjoint_one_table"] = int(model.study.is_one_table)
     tree = xr.DataTree.from_dict({name: _write_labels(group) for name, group in groups.items()})
     target = Path(path).expanduser().resolve()
@@ -178,9 +178,13 @@ def _read_model(tree: xr.DataTree, version: int) -> BoundModel:
     names = Names(**fields["names"] | labels)
     study = None
     if _TABLES[0] in tree.children:
-        visits, subjects = (_read_table(tree.children[name]) for name in _TABLES)
+        visits, subjects, events = (
+            _read_table(tree.children[name]) if name in tree.children else None for name in _TABLES
+        )
         is_one_table = tree.attrs.pop("pmjoint_one_table")
-        study = StudyData(visits, None if is_one_table else subjects, replace(names, origin=None))
+        study = StudyData(
+            visits, None if is_one_table else subjects, replace(names, origin=None), events
+        )
     specification = Specification(
         {name: Marker(**spec) for name, spec in fields["markers"].items()},
         {name: Hazard(**spec) for name, spec in fields["hazards"].items()},

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -47,11 +47,13 @@ class Effects(ABC):
 
     labels: list[str]
     scales: EffectScales
+    owners: list[str | None] = field(kw_only=True)  # each effect's marker, or None for a frailty
 
     # If so, b is normal with mean 0, and is integrated by quadrature or sampled. Otherwise the
     # nodes of `rule` are its only values, and are summed exactly.
     is_continuous: ClassVar[bool] = True
     has_many_modes: ClassVar[bool] = False  # if so, it has `starts` and `is_same_mode`
+    takes_frailties: ClassVar[bool] = False  # it keeps each independent of all other effects
 
     @property
     def q(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 from ..._errors import SpecificationError, few
 from ..._spec.effects import Discrete
 from ..scales import EffectScales
+from .absent import NoEffects
 from .base import Effects
 from .discrete import DiscreteEffects
 from .normal import NormalEffects
@@ -32,6 +33,16 @@ def restore_effects(kind: str, arguments: dict[str, Any]) -> Any:
     return _SPECIFICATIONS[kind](**arguments) if kind in _SPECIFICATIONS else kind
 
 
-def create_effects(spec: Any, labels: list[str], scales: EffectScales) -> Effects:
+def create_effects(
+    spec: Any, labels: list[str], scales: EffectScales, owners: list[str | None]
+) -> Effects:
     kind, arguments = describe_effects(spec)
-    return EFFECTS[kind](labels, scales, *arguments.values())
+    if not labels and not arguments:
+        return NoEffects(labels, scales, owners=owners)
+    effects = EFFECTS[kind](labels, scales, *arguments.values(), owners=owners)
+    if not labels or (None in owners and not effects.takes_frailties):
+        raise SpecificationError(
+            f"random_effects={spec!r} is for markers' effects, in a model without a frailty. "
+            "Use 'normal', or let the hazards share those effects with shared(marker)."
+        )
+    return effects

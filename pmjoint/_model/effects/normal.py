@@ -81,11 +81,51 @@ class AbstractNormalEffects(Effects):
 
 @dataclass(frozen=True, eq=False)
 class NormalEffects(AbstractNormalEffects):
-    """b ~ N(0, D). Its coordinates are the sds of b*, and its partial correlations in a C-vine."""
+    """b ~ N(0, D). Its coordinates are the sds of b*, and its partial correlations in a C-vine.
+
+    D has `blocks`. Partial correlations of 0 between them make those correlations 0 too.
+    """
+
+    takes_frailties = True
+
+    @cached_property
+    def blocks(self) -> list[list[int]]:
+        """The runs of effects that are correlated."""
+        of_markers = [i for i, owner in enumerate(self.owners) if owner is not None]
+        return [of_markers, *([i] for i in range(len(of_markers), self.q))]
+
+    @cached_property
+    def _free(self) -> Ints:
+        """The positions of the correlations that are parameters, among all q (q - 1) / 2."""
+        inside = {pair for block in self.blocks for pair in combinations(block, 2)}
+        return np.flatnonzero([pair in inside for pair in combinations(range(self.q), 2)])
+
+    @cached_property
+    def _zeros(self) -> int:
+        return self.q * (self.q - 1) // 2 - len(self._free)
+
+    def _with_zeros(self, values: Floats) -> Floats:
+        if not self._zeros:
+            return values
+        head, full = len(values) - len(self._free), np.zeros(len(values) + self._zeros)
+        full[:head], full[head + self._free] = values[:head], values[head:]
+        return full
+
+    def _without_zeros(self, full: Floats) -> Floats:
+        if not self._zeros:
+            return full
+        head = len(full) - self._zeros - len(self._free)
+        return np.concatenate([full[:head], full[head + self._free]])
+
+    @property
+    def _has_vine(self) -> bool:
+        """Whether some partial correlations are not correlations."""
+        return max(map(len, self.blocks)) > 2
 
     @property
     def pairs(self) -> list[str]:
-        return [", ".join(pair) for pair in combinations(self.labels, 2)]
+        every = [", ".join(pair) for pair in combinations(self.labels, 2)]
+        return [every[i] for i in self._free]
 
     def add_to(self, layout: Layout) -> list[tuple[str, str]]:
         layout.add("re_sd", "effect", self.labels)
@@ -103,7 +143,7 @@ class NormalEffects(AbstractNormalEffects):
         return bool((self.scales.basis != np.eye(self.q)).any())
 
     def _lkj(self, eta: float) -> list[Coordinate]:
-        shapes = [eta + (self.q - 2 - i) / 2 for i, _ in combinations(range(self.q), 2)]
+        shapes = [eta + (b[-1] - 1 - i) / 2 for b in self.blocks for i, _ in combinations(b, 2)]
         return [Coordinate("Beta", a, a, f"LKJ(eta={eta:g})", None, -1.0, 1.0) for a in shapes]
 
     def joint_prior(self, key: str, prior: Prior | float | None) -> list[Coordinate] | None:
@@ -118,8 +158,10 @@ class NormalEffects(AbstractNormalEffects):
             if set(prior.arguments) - {"n"} == {"eta"} and isinstance(eta, int | float) and eta > 0:
                 return self._lkj(eta)
             raise SpecificationError("An LKJ prior takes one number above 0, `eta`.")
-        with_first = [f"re_corr[{self.labels[0]}, {label}]" for label in self.labels]
-        if key.startswith("re_corr") and self.q > 2 and key not in with_first:
+        with_first = [
+            f"re_corr[{self.labels[b[0]]}, {self.labels[j]}]" for b in self.blocks for j in b
+        ]
+        if key.startswith("re_corr") and self._has_vine and key not in with_first:
             raise SpecificationError(
                 "Correlations among three or more effects constrain each other. Give 're_corr' "
                 "Prior('LKJCorr', eta=...), or give priors to those with the first effect."
@@ -127,17 +169,21 @@ class NormalEffects(AbstractNormalEffects):
         return None
 
     def natural(self, values: Floats) -> Floats:
-        params = correlate(values, self.q, _NO_GRADIENT)
-        return rebase(params, self.scales.basis, _NO_GRADIENT) if self.is_rebased else params
+        params = correlate(self._with_zeros(values), self.q, _NO_GRADIENT)
+        if self.is_rebased:
+            params = rebase(params, self.scales.basis, _NO_GRADIENT)
+        return self._without_zeros(params)
 
     def pullback(self, values: Floats, bar: Floats) -> Floats:
+        values, bar = self._with_zeros(values), self._with_zeros(bar)
         if self.is_rebased:
             bar = rebase(correlate(values, self.q, _NO_GRADIENT), self.scales.basis, bar)
-        return correlate(values, self.q, bar)
+        return self._without_zeros(correlate(values, self.q, bar))
 
     def coordinates_of(self, params: Floats) -> Floats:
         q, (i, j) = self.q, np.triu_indices(self.q, 1)
-        tail, inverse = params[:, -q * (q + 1) // 2 :], np.linalg.inv(self.scales.basis)
+        i, j = i[self._free], j[self._free]
+        tail, inverse = params[:, -q - len(i) :], np.linalg.inv(self.scales.basis)
         correlation = np.tile(np.eye(q), (len(params), 1, 1))
         correlation[:, j, i] = tail[:, q:]
         # The triangular factor of a product, without forming the covariance.
@@ -149,27 +195,32 @@ class NormalEffects(AbstractNormalEffects):
 
     def coordinate_groups(self) -> list[CoordinateGroup]:
         sd = "re_centred_sd" if self.is_rebased else "re_sd"
-        correlation = "re_partial_corr" if self.is_rebased or self.q > 2 else "re_corr"
+        correlation = "re_partial_corr" if self.is_rebased or self._has_vine else "re_corr"
         groups = [CoordinateGroup(sd, "effect", self.labels)]
         return groups + (
             [CoordinateGroup(correlation, "effect_pair", self.pairs)] if self.pairs else []
         )
 
     def symbolic(self, xp: Any, groups: list[Any]) -> dict[str, Any]:
-        if self.q == 1 or (self.q == 2 and not self.is_rebased):
+        if not (self._has_vine or self.is_rebased):
             return dict(zip(("re_sd", "re_corr"), groups, strict=False))
         (sd, partial), upper = groups, np.triu_indices(self.q, 1)
-        partial = _triangle(self.q, xp.concatenate([partial, np.zeros(1)])).T
+        index = np.full(len(upper[0]) + 1, len(self._free))
+        index[self._free] = np.arange(len(self._free))
+        partial = _triangle(self.q, xp.concatenate([partial, np.zeros(1)])[index]).T
         used = xp.log1p(-(partial**2))
         root = (partial + np.eye(self.q)) * xp.exp(0.5 * (xp.cumsum(used, axis=1) - used))
         if self.is_rebased:
             root = self.scales.basis @ (sd[:, None] * root)
             sd = xp.sqrt((root**2).sum(axis=1))
             root = root / sd[:, None]
-        return {"re_sd": sd, "re_corr": (root @ root.T)[upper]}
+        return {"re_sd": sd, "re_corr": (root @ root.T)[upper[0][self._free], upper[1][self._free]]}
 
     def covariance_index(self, size: int) -> Ints:
-        return np.arange(size - self.q * (self.q + 1) // 2, size)
+        start = size - len(self._free)
+        correlations = np.full(len(self._free) + self._zeros, -1)
+        correlations[self._free] = np.arange(start, size)
+        return np.r_[np.arange(start - self.q, start), correlations]
 
 
 def correlation_matrix(xp: Any, q: int, correlations: Any) -> Any:

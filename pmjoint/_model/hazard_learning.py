@@ -1,0 +1,190 @@
+"""What a hazard takes from the study: encodings, knots, and scales for its priors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._data import columns as col
+from .._data.cohort import Cohort
+from .._data.episodes import Episodes
+from .._data.outcomes import Outcomes
+from .._errors import SpecificationError, few
+from .._formula.formula import Counts, Formula
+from .._formula.time_checks import refuse_single_moments
+from .._ragged import sort_keys
+from .._spec.hazard import Hazard
+from .._terms.baselines import BASELINES, Baseline
+from .._typing import Bools, Floats, Ints
+from .clock import Clock
+from .coefficients import read_coefficients
+from .courses import Courses
+from .graph import STUDY_CLOCK, Graph
+from .hazard import create_baseline, hazard_formulas
+from .hazard_scales import HazardScales
+from .marker import MarkerModel
+
+
+@dataclass(frozen=True, eq=False)
+class HazardLearner:
+    """Learns from the events as they were recorded."""
+
+    cohort: Cohort
+    outcomes: Outcomes
+    courses: Courses
+    graph: Graph
+    markers: dict[str, MarkerModel]
+    frailties: dict[str, int]
+    clock: Clock
+
+    def learn(self, name: str, spec: Hazard) -> dict[str, Any]:
+        cohort, markers, k = self.cohort, self.markers, self.graph.hazards.index(name)
+        episodes, problems = self._episodes(k), []
+        is_own = episodes.event == k
+        formulas = {key: f.with_levels(cohort) for key, f in hazard_formulas(spec).items()}
+
+        def counts(subject: Ints, time: Floats) -> Counts:
+            if not (counted := formulas["terms"].counted):
+                return {}
+            so_far = self.courses.at(subject, time, True).counts
+            return {each: so_far[:, self.graph.kind_of(each)] for each in counted}
+
+        subject, time = self._points(formulas, episodes)
+        point = cohort, subject, time, True, counts(subject, time)
+        formulas = {key: f.encode(f.frame(*point)) for key, f in formulas.items()}
+        coefficients = read_coefficients(name, formulas["terms"], markers, self.frailties)
+
+        strata, labels = np.ones((len(time), 1)), ["Intercept"]
+        if "strata" in formulas:
+            strata, labels = formulas["strata"].rows(*point), formulas["strata"].labels
+        events = is_own @ strata[: len(is_own)]
+        if not is_own.any():
+            problems.append(self._describe_absence(name, spec))
+        elif not events.all():
+            problems.append(f"there are no events in stratum {few(np.array(labels)[events == 0])}")
+        shape = self._shape(k, spec, episodes)
+        # On a gap clock, the baseline can follow no curve in the study's time.
+        follower = Baseline((), self.clock.start, self.clock.horizon, self.clock.typical, 0)
+        scales, redundant = HazardScales(
+            formulas["terms"],
+            coefficients,
+            markers,
+            follower if "gaps" in shape else create_baseline(spec, shape, self.clock),
+            cohort,
+            self.outcomes.entry,
+            self.outcomes.end,
+            counts,
+        ).learn(strata, labels, formulas["terms"].rows(*point), time)
+        links = {c.link for c in coefficients if c.link and c.effect is None}
+        followed = [part for link in links for part in markers[link.marker].parts]
+        for formula in [*formulas.values(), *followed]:
+            refuse_single_moments(formula, cohort.names.time)
+        for link in (link for link in links if link.kind == "slope"):
+            if not any(cohort.names.time in part.columns for part in markers[link.marker].parts):
+                problems.append(
+                    f"slope({link.marker}) is constant, as that marker has no time in it"
+                )
+        exposure = (episodes.stop - episodes.start).sum()
+        return {
+            "formulas": {key: formula.state for key, formula in formulas.items()},
+            **shape,
+            **scales,
+            "log_rate": float(np.log(max(int(is_own.sum()), 0.5) / exposure)),
+            "count": int(is_own.sum()),
+            "stay": self._mean_stay(k),
+            "problems": [f"In hazard {name!r}, {problem}." for problem in problems + redundant],
+        }
+
+    def _episodes(self, k: int) -> Episodes:
+        entry, end = self.outcomes.entry, self.outcomes.end
+        episodes = self.courses.episodes(self.graph.risk_set(k), entry)
+        if (episodes.stop > episodes.start).any():
+            return episodes
+        # Nobody was at risk, so it cannot be fitted, but it can still be simulated.
+        size = len(end)
+        return Episodes(
+            np.arange(size), entry, end, 0 * end, np.empty((size, 0)), np.full(size, -1)
+        )
+
+    def _describe_absence(self, name: str, spec: Hazard) -> str:
+        if spec.visits:
+            return f"no subject has a value of {spec.visits!r} after entry"
+        where = f" after {few(spec.after)}" if spec.after else ""
+        return f"no subject has the status {few(spec.status or [name])}{where}"
+
+    def _points(self, formulas: dict[str, Formula], episodes: Episodes) -> tuple[Ints, Floats]:
+        """Choose subjects and times at risk that show the terms. The episodes' ends come first."""
+        who, start, stop = episodes.history, episodes.start, episodes.stop
+        points = [(who, stop)]
+        for subject, time in (pair for f in formulas.values() for pair in f.changes(self.cohort)):
+            # Visits may lie outside follow-up. Those just before entry give the values at it.
+            i = np.searchsorted(sort_keys(who, stop), sort_keys(subject, time))
+            is_followed = (np.r_[who, -1][i] == subject) & (time > 0)
+            points.append((subject[is_followed], time[is_followed]))
+        if self.cohort.names.time in formulas["terms"].columns:
+            points += [(who, start + (stop - start) * share) for share in (0.01, 1 / 3, 2 / 3)]
+        subject, time = map(np.concatenate, zip(*points, strict=True))
+        return subject, time
+
+    def _shape(self, k: int, spec: Hazard, episodes: Episodes) -> dict[str, Any]:
+        """Describe the baseline, on its own clock."""
+        events, clock, time = self.outcomes.events, self.clock, episodes.stop - episodes.origin
+        is_own, shape = episodes.event == k, {}
+        inexact = sort_keys(events.subject, events.time)[events.after < events.time]
+        is_exact = ~np.isin(sort_keys(episodes.history, episodes.stop), inexact)
+        if self.graph.risk_set(k).clock != STUDY_CLOCK:
+            began = np.isin(sort_keys(episodes.history, episodes.origin), inexact)
+            col.refuse(
+                is_own & (time == 0) & is_exact & ~began & BASELINES[spec.baseline].is_singular,
+                self.cohort.ids[episodes.history],
+                f"An event of {self.graph.hazards[k]!r} comes just as its gap clock starts",
+                "A Weibull hazard is 0 or infinite there. Set the times apart, or use a spline.",
+            )
+            shape["gaps"] = [float(time.max()), float(time.mean())]
+            clock = clock._replace(first_entry=0.0, horizon=shape["gaps"][0])
+        # Splines share knots across causes. Each piece of a step function needs events of its own.
+        has_event = episodes.event >= 0
+        if self.graph.is_competing:
+            has_event |= self.outcomes.cause[episodes.history] >= 0
+        knots = _knots(
+            spec, time[is_own if BASELINES[spec.baseline].has_jumps else has_event], clock
+        )
+        return shape | {
+            "knots": knots,
+            "start": clock.start if clock.start < min(knots, default=np.inf) else 0.0,
+            "ties": _heavy_ties(time[is_own & is_exact]),
+        }
+
+    def _mean_stay(self, k: int) -> float:
+        """Estimate it as for an exponential length. A stay may outlast follow-up."""
+        kind, events, end = self.graph.kind[k], self.outcomes.events, self.outcomes.end
+        stays = self.outcomes.pauses.where(self.outcomes.pauses.kind == kind)
+        is_open: Bools = stays.stop >= end[stays.subject]
+        total = (np.minimum(stays.stop, end[stays.subject]) - stays.start).sum()
+        return float(total / max((events.kind == kind).sum() - is_open.sum(), 1))
+
+
+def _heavy_ties(times: Floats) -> int:
+    """Count the repeats of each time that holds over a twentieth of the events."""
+    counts = np.unique(times, return_counts=True)[1]
+    return int((counts[counts > len(times) / 20] - 1).sum())
+
+
+def _knots(spec: Hazard, times: Floats, clock: Clock) -> list[float]:
+    baseline, horizon = BASELINES[spec.baseline], clock.horizon
+    if isinstance(spec.knots, tuple):
+        # A spline is constant past the longest follow-up, so it has no use for later knots.
+        edges = [0.0, *spec.knots, np.inf if baseline.has_jumps else horizon]
+        if not (np.diff(edges) > 0).all():
+            raise SpecificationError(
+                f"Knots must increase, and lie between 0 and the longest follow-up, {horizon:g}."
+            )
+        return list(spec.knots)
+    count = baseline.default_knots if spec.knots is None else spec.knots
+    times = np.unique(times)
+    if not isinstance(count, int | np.integer) or (baseline.has_jumps and len(times) < 2):
+        return []
+    if len(times) < 2:
+        times = np.array([clock.start, horizon])
+    count = min(count, len(times) - 1) if baseline.has_jumps else count
+    return list(np.quantile(times, np.arange(1, count + 1) / (count + 1)).tolist())
