@@ -20,6 +20,7 @@ nav:
   - data.md
   - models.md
   - histories.md
+  - structures.md
   - age.md
   - likelihood.md
   - fitting.md

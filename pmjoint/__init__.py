@@ -12,7 +12,7 @@ from ._errors import ConvergenceWarning, DataError, SpecificationError
 from ._inference.maximum import MaximumLikelihood
 from ._quadrature.rules import GaussHermite, MonteCarlo, QuasiMonteCarlo
 from ._report.table import Scores, Table
-from ._spec.effects import Discrete
+from ._spec.effects import Discrete, LatentClasses
 from ._spec.hazard import Hazard
 from ._spec.marker import Marker
 from ._spec.prior import Prior
@@ -28,6 +28,7 @@ __all__ = [
     "GaussHermite",
     "Hazard",
     "JointModel",
+    "LatentClasses",
     "Marker",
     "MaximumLikelihood",
     "MonteCarlo",

@@ -10,7 +10,7 @@ def covariance(params):
     sd = {k[6:-1]: v for k, v in params.items() if k.startswith("re_sd[")}
     matrix = np.eye(len(sd))
     for (i, a), (j, b) in combinations(enumerate(sd), 2):
-        matrix[i, j] = matrix[j, i] = params[f"re_corr[{a}, {b}]"]
+        matrix[i, j] = matrix[j, i] = params.get(f"re_corr[{a}, {b}]", 0)
     return matrix * np.outer(*[list(sd.values())] * 2)
 
 

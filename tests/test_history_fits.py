@@ -176,3 +176,30 @@ def test_either_half_alone_goes_through_every_call(half, tmp_path):
     assert works(**new)["mean"].item() > 0
     with pytest.raises(pj.SpecificationError, match=r"model has no"):
         lacks(**new)
+
+
+def test_checks_and_scores_allow_for_illness_that_goes_unseen():
+    rng, n = np.random.default_rng(2), 4000
+    ill, dead, later = rng.exponential([5, 10, 2.5], (n, 3)).T
+    death = np.where(ill < dead, ill + later, dead)
+    end = np.minimum(death, rng.uniform(3, 7, n))
+    status = np.where(end == death, "dead", "censored")
+    subjects = pd.DataFrame({"id": range(n), "end": end, "status": status, "seen": np.floor(end)})
+    events = pd.DataFrame({"id": range(n), "t": np.ceil(ill), "well": np.floor(ill)})
+    events = events.assign(status="ill")[(ill < dead) & (np.ceil(ill) < end)]
+    checks = subjects.merge(pd.DataFrame({"t": range(8)}), how="cross").query("t < end")
+    hazards = dict.fromkeys(["ill", "dead"], pj.Hazard("1", "constant"))
+    hazards["dead_ill"] = pj.Hazard("1", "constant", status="dead", after="ill")
+    truth = dict(zip([f"{k}_log_rate" for k in hazards], np.log([0.2, 0.1, 0.4]), strict=True))
+    names = {"events": events, "event_after": "well", "last_seen": "seen"} | NAMES
+    unlisted, listed = (
+        fixed(pj.JointModel(pj.Study(visits, subjects, **names), {}, hazards), truth)
+        for visits in (None, checks[["id", "t"]])
+    )
+    with pytest.raises(pj.DataError, match="'seen' is after the landmark"):
+        unlisted.score(landmark=2, horizon=4)
+    assert len(unlisted.model.simulate(truth, 1).events) == pytest.approx(len(events), rel=0.06)
+    scores = listed.score(landmark=2, horizon=4, draws=1)
+    assert list(scores.index) == ["dead or dead_ill"]
+    groups = scores.calibration
+    np.testing.assert_allclose(groups["predicted"], groups["observed"], atol=0.04)

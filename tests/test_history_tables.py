@@ -173,3 +173,33 @@ def test_a_prediction_refuses_the_dead_and_reads_a_last_status_as_an_event():
         1,
         0,
     ]
+
+
+def _flare_rows():
+    stop = [100 / 365.25, 1.5, 2.0]
+    rows = {"id": 1, "from": [0, *stop[:2]], "end": stop, "status": ["flare", "flare", "censored"]}
+    return pd.DataFrame(rows), {"flare": pj.Hazard("1", "constant", recurrent=True)}
+
+
+@pytest.mark.parametrize("rounding", [0, 1e-15, -1e-15])
+def test_an_event_in_the_rows_and_in_the_table_counts_once(rounding):
+    rows, hazards = _flare_rows()
+    events = pd.DataFrame({"id": 1, "t": rows["end"][:2] * (1 + rounding), "status": "flare"})
+    model = pj.JointModel(pj.Study(None, rows, events=events, start="from", **NAMES), {}, hazards)
+    assert model.log_likelihood({"flare_log_rate": -1}).iloc[0] == pytest.approx(-2 - 2 / np.e)
+
+
+@pytest.mark.parametrize("absent", ["status", "end"])
+def test_rows_whose_events_cannot_be_read_give_no_prediction(absent):
+    rows, hazards = _flare_rows()
+    model = pj.JointModel(pj.Study(None, rows, start="from", **NAMES), {}, hazards)
+    with pytest.raises(pj.DataError, match=f"no column '{absent}'"):
+        fixed(model, {"flare_log_rate": -1}).predict_count(
+            None, rows.drop(columns=absent), landmark=2, times=3
+        )
+
+
+def test_a_misspelt_last_seen_is_refused():
+    rows = pd.DataFrame({"id": [1], "end": 2.0, "status": "censored", "seen": 1.0, "a": None})
+    with pytest.raises(pj.DataError, match="lastseen"):
+        pj.Study(None, rows, event_after="a", last_seen="lastseen", **NAMES)

@@ -20,11 +20,12 @@ from .._data.times import read_time_list
 from .._errors import ConvergenceWarning, DataError, SpecificationError, check_count
 from .._inference.posterior import Posterior, from_run
 from .._inference.sampling import Options, Run
+from .._kernel.likelihood import Likelihood
 from .._model.priors import Priors
 from .._predict import landmarks, risks, trajectories
 from .._progress import logger, waiting
 from .._quadrature.rules import Integration
-from .._report import description, summaries, tree
+from .._report import associations, description, summaries, tree
 from .._report.table import Scores, Table
 from .._storage import files
 from .._threads import CORES
@@ -323,6 +324,23 @@ class Fit:
         """Return exp(coefficient) by cause and term: its `median`, `lower` and `upper`."""
         return summaries.hazard_ratios(self._posterior, ci_prob)
 
+    def hazard_ratio_curve(
+        self,
+        association: str,
+        values: Sequence[float] | None = None,
+        *,
+        reference: float | None = None,
+        ci_prob: float = 0.95,
+    ) -> Table:
+        """Return each hazard's ratio against an `association`, such as "value(bili)".
+
+        `values` default to the middle 95% of subjects' at the end of follow-up, and the `reference`
+        to their median. The log ratio is averaged over the subjects, for any interactions.
+        """
+        return associations.hazard_ratio_curve(
+            self._posterior, association, values, reference, ci_prob
+        )
+
     def baseline_hazard(
         self, times: Sequence[float] | None = None, *, ci_prob: float = 0.95
     ) -> Table:
@@ -337,9 +355,31 @@ class Fit:
         return summaries.random_effects(self._posterior, self._posterior.draws(draws), values)
 
     @waiting("Averaging over draws")
-    def class_probabilities(self, *, draws: int = 200) -> pd.DataFrame:
-        """Return each subject's probability of each support point, for `Discrete` effects."""
-        return summaries.class_probabilities(self._posterior, self._draws(draws))
+    def class_probabilities(
+        self,
+        visits: Any = None,
+        subjects: Any = None,
+        *,
+        landmark: Any = None,
+        events: Any = None,
+        draws: int = 200,
+    ) -> pd.DataFrame:
+        """Return each subject's probability of each latent class, or `Discrete` support point.
+
+        Without tables, they are the study's subjects, given all their data. New subjects are read
+        as by `predict_marker`.
+        """
+        design, posterior = self.model._design, self._posterior
+        if design.membership is None and (design.effects.is_continuous or not design.effects.q):
+            raise SpecificationError(
+                "Only a model with LatentClasses or Discrete effects has classes."
+            )
+        if visits is None and subjects is None:
+            records, likelihood = posterior.model.records, posterior.pointwise
+        else:
+            records = landmarks.read_landmark_data(design, visits, subjects, landmark, events)
+            likelihood = posterior.checked(records, Likelihood(records, landmarks.TIME_NODES))
+        return summaries.class_probabilities(records, likelihood, self._draws(draws))
 
     @waiting("Averaging over draws")
     def fitted(self, *, draws: int = 200) -> Table:

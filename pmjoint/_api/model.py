@@ -23,7 +23,7 @@ from .._report import description
 from .._report.table import Table
 from .._simulate.priors import prior_draws
 from .._simulate.simulation import simulate
-from .._spec.effects import Discrete
+from .._spec.effects import Discrete, LatentClasses
 from .._spec.hazard import Hazard
 from .._spec.marker import Marker
 from .._spec.prior import Prior
@@ -52,8 +52,9 @@ class JointModel:
         `Hazard(formula)`. Either this or `markers` may be empty.
     priors : mapping, optional
         A `Prior` for a variable, such as "dead_coef", or a row, such as "dead_coef[age]". A
-        number fixes the parameter.
-    random_effects : "normal" or Discrete
+        number fixes the parameter. A tuple of rows shares a prior, such as `Prior("Horseshoe")`.
+    random_effects : "normal", "independent", "by_marker", LatentClasses or Discrete
+        Normal effects are all correlated, or none are, or only those of one marker.
     population : "entrants" or "origin"
         Under delayed entry, whom the distribution of the random effects describes. For
         "entrants", hazards run from each subject's entry. For "origin", it holds at time 0, and
@@ -66,15 +67,17 @@ class JointModel:
         study: Study,
         markers: Mapping[str, Marker | str],
         hazards: Mapping[Any, Hazard | str],
-        priors: Mapping[str, Prior | float] | None = None,
-        random_effects: str | Discrete = "normal",
+        priors: Mapping[Any, Prior | float] | None = None,
+        random_effects: str | Discrete | LatentClasses = "normal",
         *,
         population: str = "entrants",
     ) -> None:
         data = study_data(study, "A model needs a study")
         choose(dict.fromkeys(POPULATIONS), population, "population")
         specification = read_specification(markers, hazards, random_effects)
-        self._bound = BoundModel(data, Design.learn(data, specification, population), priors or {})
+        self._bound = BoundModel(
+            data, Design.learn(data, specification, population, priors or {}), priors or {}
+        )
         self._builds: list[Built] = []  # the latest last, to know their draws again
 
     @classmethod
@@ -108,7 +111,7 @@ class JointModel:
         return MappingProxyType(self._bound.given_priors)
 
     @property
-    def random_effects(self) -> str | Discrete:
+    def random_effects(self) -> str | Discrete | LatentClasses:
         return self._design.specification.random_effects
 
     @property

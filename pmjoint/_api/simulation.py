@@ -12,7 +12,7 @@ from .._errors import check_count
 from .._model.measurement import response_columns
 from .._model.specification import read_specification
 from .._simulate import schedule
-from .._spec.effects import Discrete
+from .._spec.effects import Discrete, LatentClasses
 from .._spec.hazard import Hazard
 from .._spec.marker import Marker
 from .._terms.families import FAMILIES
@@ -31,7 +31,7 @@ def simulate_study(
     censoring: Any,
     time: str = "time",
     entry: str | None = None,
-    random_effects: str | Discrete = "normal",
+    random_effects: str | Discrete | LatentClasses = "normal",
     population: str = "entrants",
     random_seed: Seed = None,
 ) -> Study:

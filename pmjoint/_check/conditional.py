@@ -50,6 +50,11 @@ def _read_effects(model: BoundModel, re: Any) -> Floats:
 
 def _halves(records: Records) -> tuple[Likelihood, Likelihood]:
     """Return the likelihoods of the markers alone and of the events alone."""
+    if records.is_mixture:
+        raise SpecificationError(
+            "Latent classes tie a subject's values and events together even given b, so they have "
+            "no separate terms. `log_likelihood` and `fit.class_probabilities()` work."
+        )
     return Likelihood(records.without_events(), 1), Likelihood(
         records, FINE_TIME_NODES, markers=False
     )

@@ -1,5 +1,6 @@
 """Fitted values and residuals."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,28 +12,34 @@ from .._inference.posterior import Posterior
 from .._kernel.shard import Shard
 from .._model.records import Records
 from .._model.rows import factors, total
-from .._report.summaries import average, given_params
+from .._report.summaries import average, given_params, over_classes
 from .._report.table import Table, with_keys
-from .._typing import Floats
+from .._typing import Bools, Floats
 
 _TIME_NODES = 22
 
 
 def _marker_table(posterior: Posterior, draws: Floats) -> pd.DataFrame:
     posterior.model.design.require("markers")
-    records, means = posterior.model.records, given_params(posterior, Shard.means)
+    records = posterior.model.records
     markers = [(marker, records.values[name]) for name, marker in records.design.markers.items()]
-    rows = [marker.trajectory(records.cohort, v.subject, v.time) for marker, v in markers]
 
-    def evaluate(params: Floats, _: Any) -> Floats:
-        effects, parts = means(params), []
-        for (marker, values), each in zip(markers, rows, strict=True):
-            u = each.predictor(factors(params), effects)
-            mean, variance = marker.moments(params, u + values.offset, values.trials)
-            parts.append(np.broadcast_arrays(u, mean, variance))
-        return np.hstack(parts)
+    def in_class(part: Posterior) -> Callable[[Floats, Any], Floats]:
+        means, cohort = given_params(part, Shard.means), part.model.records.cohort
+        rows = [m.trajectories(cohort, v.subject, v.time, v.subject) for m, v in markers]
 
-    u, mean, variance = average(evaluate, draws)
+        def evaluate(params: Floats, _: Any) -> Floats:
+            effects, parts = means(params), []
+            for (marker, values), own in zip(markers, rows, strict=True):
+                u, *second = (each.predictor(factors(params), effects) for each in own)
+                mean, variance = marker.moments(params, values.trials, u + values.offset, *second)
+                parts.append(np.broadcast_arrays(u, mean, variance))
+            return np.hstack(parts)
+
+        return evaluate
+
+    subject = np.concatenate([values.subject for _, values in markers])
+    u, mean, variance = average(over_classes(posterior, in_class, subject), draws)
     frames = [
         pd.DataFrame(
             {
@@ -70,15 +77,17 @@ def residuals(posterior: Posterior, kind: str, draws: Floats) -> Table:
         return Table.of(
             _with_ids(posterior, frame.drop(columns="linear_predictor")), "plot_residuals"
         )
-    records, design, sampler = (
-        posterior.model.records,
-        posterior.model.design,
-        posterior.effect_sampler,
-    )
+    records, design = posterior.model.records, posterior.model.design
     design.require("hazards")
     subject, causes = np.arange(len(records.cohort)), len(design.causes)
-    spells = _Spells(records, max(posterior.likelihood.time_nodes, _TIME_NODES))
-    events, expected = average(lambda p, rng: spells.by_subject(p, sampler.draw(p, rng)), draws)
+    nodes = max(posterior.likelihood.time_nodes, _TIME_NODES)
+    spells = {part: _Spells(part.model.records, nodes) for part in posterior.classes}
+
+    def in_class(part: Posterior) -> Callable[[Floats, Any], Floats]:
+        sampler = part.effect_sampler
+        return lambda params, rng: spells[part].by_subject(params, sampler.draw(params, rng))
+
+    events, expected = average(over_classes(posterior, in_class, subject), draws)
     frame = pd.DataFrame(
         {
             "cause": np.repeat(list(design.causes), len(subject)),
@@ -101,7 +110,15 @@ def residuals(posterior: Posterior, kind: str, draws: Floats) -> Table:
         )
     # Each draw's residuals are unit exponential under the model. Their posterior mean is not.
     rng = np.random.default_rng(0)
-    drawn = [spells.draw(p, sampler.draw(p, rng), rng) for p in draws[:: max(len(draws) // 30, 1)]]
+    drawn = []
+    for params in draws[:: max(len(draws) // 30, 1)]:
+        shares = posterior.class_shares(params).cumsum(axis=1)[:, :-1]
+        chosen = (shares < rng.random((len(subject), 1))).sum(axis=1)
+        parts = [
+            own.draw(params, part.effect_sampler.draw(params, rng), chosen == c, rng)
+            for c, (part, own) in enumerate(spells.items())
+        ]
+        drawn.append([np.hstack(each) for each in zip(*parts, strict=True)])
     grids = np.array([np.quantile(np.r_[0, each], 0.98) for each, _ in drawn[0]])[
         :, None
     ] * np.linspace(0, 1, 50)
@@ -160,7 +177,7 @@ class _Spells:
         return np.array(found).swapaxes(0, 1)
 
     def draw(
-        self, params: Floats, effects: Floats, rng: np.random.Generator
+        self, params: Floats, effects: Floats, among: Bools, rng: np.random.Generator
     ) -> list[tuple[Floats, Floats]]:
         """Draw each subject's history. Return each hazard's integral and event, by spell."""
         totals, weight = self._evaluate(params, effects)
@@ -169,7 +186,7 @@ class _Spells:
             [],
         )
         for (history, ended, *_), integral in zip(self._hazards, totals, strict=True):
-            kept = np.isin(history, chosen)
+            kept = np.isin(history, chosen[among])
             is_new = (np.diff(history[kept], prepend=-1) != 0) | (np.roll(ended[kept], 1) > 0)
             spell = np.cumsum(is_new) - 1
             found.append((np.bincount(spell, integral[kept]), np.bincount(spell, ended[kept])))

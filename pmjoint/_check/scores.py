@@ -11,7 +11,7 @@ from .._data.study import StudyData
 from .._errors import DataError, SpecificationError
 from .._inference.bound import BoundModel
 from .._model.courses import Courses
-from .._model.graph import Graph
+from .._model.design import Design
 from .._model.records import Records
 from .._predict import landmarks, risks
 from .._report.table import Scores, tails
@@ -53,7 +53,7 @@ def predict(
     design, found = model.design, []
     design.require("hazards")
     outcomes = (
-        Records.of(design, study).outcomes
+        Records.of(design.for_cohort(study.cohort), study).outcomes
         if not design.graph.is_competing
         else design.outcomes(study.cohort, study.entry, study.end, {})
     )
@@ -72,25 +72,39 @@ def predict(
         found += (
             [every]
             if design.graph.is_competing
-            else _by_hazard(design.graph, outcomes.take(at_risk), every)
+            else _by_hazard(design, outcomes.take(at_risk), every)
         )
     return found
 
 
-def _by_hazard(graph: Graph, outcomes: Outcomes, every: Predictions) -> list[Predictions]:
-    """Judge each hazard by its next event, among those who can have one. Other ends compete."""
-    courses, landmark, found = Courses(graph, outcomes), np.full(len(every.end), every.landmark), []
+def _by_hazard(design: Design, outcomes: Outcomes, every: Predictions) -> list[Predictions]:
+    """Judge each hazard by its next event, among those who can have one. Other ends compete.
+
+    A transition that can go unseen has no known cases. Nor is it known from which state follow-up
+    ended, so the hazards that end it with one status are judged together.
+    """
+    graph, landmark, found = design.graph, np.full(len(every.end), every.landmark), []
+    courses = Courses(graph, outcomes)
     state = courses.at(np.arange(len(landmark)), landmark, False).state
     paths = graph.reachable() | np.eye(len(graph.at_risk), dtype=bool)
     for k, name in enumerate(graph.hazards):
-        episodes = courses.episodes(graph.risk_set(k), outcomes.entry)
-        own = episodes.where((episodes.event == k) & (episodes.stop > every.landmark))
-        is_unknown = (every.cause == len(graph.statuses)) & graph.is_absorbing[graph.kind[k]]
+        kind, together = graph.kind[k], [k]
+        if design.hidden and graph.is_absorbing[kind]:
+            together = np.flatnonzero(graph.kind == kind).tolist()
+        if kind in design.hidden or k != together[0]:
+            continue
+        is_unknown = (every.cause == len(graph.statuses)) & graph.is_absorbing[kind]
         end, cause = every.end.copy(), np.where(is_unknown, 2, np.where(every.cause < 0, -1, 1))
-        np.minimum.at(end, own.history, own.stop)
-        cause[own.history] = 0
-        can = (paths @ graph.at_risk[:, k])[state]
-        risk = np.c_[every.risk[can, k], np.zeros(can.sum())]
+        if design.hidden and graph.is_absorbing[kind]:
+            name = " or ".join(graph.hazards[j] for j in together)
+            cause[every.cause == kind] = 0
+        else:
+            episodes = courses.episodes(graph.risk_set(k), outcomes.entry)
+            own = episodes.where((episodes.event == k) & (episodes.stop > every.landmark))
+            np.minimum.at(end, own.history, own.stop)
+            cause[own.history] = 0
+        can = (paths @ graph.at_risk[:, together]).any(axis=1)[state]
+        risk = np.c_[every.risk[can][:, together].sum(axis=1), np.zeros(can.sum())]
         found.append(every._replace(names=(name,), end=end[can], cause=cause[can], risk=risk))
     return found
 

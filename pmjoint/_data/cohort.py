@@ -16,6 +16,8 @@ from .names import Names
 from .outside import Outside
 from .timeline import Timeline
 
+LATENT_CLASS = "latent_class"
+
 
 @dataclass(frozen=True, eq=False)
 class Covariate:
@@ -36,6 +38,7 @@ class Cohort:
     end: Floats | None = None  # of follow-up, where visits after it are treated apart
     events: Timeline | None = None  # those that do not end follow-up
     _covariates: dict[Any, Covariate] = field(default_factory=dict, init=False, repr=False)
+    _groups: dict[str, pd.Series] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def read(cls, visits: Any, subjects: Any, names: Names, events: Any = None) -> Self:
@@ -121,6 +124,23 @@ class Cohort:
     def history(self) -> tuple[Timeline, Bools]:
         """The visits that give covariates, and a mark on those that give nothing else."""
         return self.outside.with_covariates(self.visits)
+
+    def in_classes(self, classes: Ints, k: int) -> Self:
+        """Give each subject a level of the factor `latent_class`."""
+        levels = pd.Categorical.from_codes(classes[self.subjects.subject], pd.RangeIndex(k))
+        frame = self.subjects.frame.assign(**{LATENT_CLASS: levels})
+        recorded = self.recorded.frame.drop(columns=LATENT_CLASS, errors="ignore")
+        return replace(
+            self,
+            subjects=replace(self.subjects, frame=frame),
+            recorded=replace(self.recorded, frame=recorded),
+        )
+
+    def group(self, name: str) -> pd.Series:
+        """Read a label for each subject, such as a centre's."""
+        if name not in self._groups:
+            self._groups[name] = self.per_subject(name, is_time=False)
+        return self._groups[name]
 
     def __len__(self) -> int:
         return len(self.ids)

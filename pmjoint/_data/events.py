@@ -128,9 +128,18 @@ def _in_table(cohort: Cohort) -> Listed:
         key = name and col.find(name, table.frame.columns)
         return np.full(len(table.time), np.nan) if key is None else table.frame[key].to_numpy(float)
 
-    # An event within rounding of the end of follow-up is at that end.
-    end = _end(cohort)[table.subject]
-    time = np.where(np.isclose(table.time, end, rtol=ROUNDING, atol=0), end, table.time)
+    # An event within rounding of the end of follow-up, or of a row's stop, is at that time.
+    time, end = table.time, _end(cohort)
+    stops = [end[table.subject]]
+    if len(cohort.subjects.time) > len(cohort) and names.start is not None:
+        by_row = _by_row(cohort, names.follow_up)
+        nearest = cohort.subjects.rows_at(table.subject, time, False)
+        stops += [
+            by_row[nearest],
+            by_row[np.maximum(nearest - 1, cohort.subjects.bounds[table.subject])],
+        ]
+    for stop in stops:
+        time = np.where(np.isclose(time, stop, rtol=ROUNDING, atol=0), stop, time)
     after, resume = times(names.event_after), times(names.resume)
     status = col.plain(col.require(table.frame, names.status, "events"))
     listed = _listed(table.subject, np.where(after == table.time, time, after), time, status, False)

@@ -50,6 +50,8 @@ class StudyData:
         if event_after is not None and (cohort.has(event_after) or not in_events):
             after = cohort.per_subject(event_after, last=True, optional=True).to_numpy()
             self.after = np.where(np.isnan(after), self.end, after)
+        if names.last_seen is not None:
+            cohort.per_subject(names.last_seen)
         self.cohort = replace(cohort, end=self.end)
         self._check_times()
         refuse_impossible_times(self.cohort, self.end)

@@ -90,7 +90,7 @@ def _switches(formula: Formula, trees: list[ast.expr], time: str) -> list[Switch
 
 def _switching_times(formula: Formula, cohort: Cohort, horizon: float, at_knots: bool) -> _Times:
     time, found = cohort.names.time, _Times([], [])
-    for switch in _switches(formula, list(formula.trees.values()), time):
+    for switch in _switches(formula, formula.covariate_trees, time):
         match switch:
             case Switch(is_knot=True) if not at_knots:
                 pass

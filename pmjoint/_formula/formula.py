@@ -20,7 +20,7 @@ from .._errors import DataError, SpecificationError, few
 from .._typing import Floats, Ints
 from .expressions import HELD_TIME, Evaluator, is_visit_factor
 from .functions import STATEFUL
-from .language import COUNT, called, check, columns_in, with_counts
+from .language import COUNT, called, check, column_nodes, columns_in, with_counts
 from .parsing import Parsed, misreadings, parse
 
 MAX_COLUMNS = 500
@@ -34,9 +34,10 @@ class Formula:
 
     terms: SimpleFormula  # formulaic only looks up their factors' values, and crosses them
     trees: dict[str, ast.expr]  # each factor's checked syntax
-    special: dict[str, ast.Call]  # factors that stand for something else, and evaluate to 1
+    special: dict[str, ast.expr]  # factors with associations in them, whose columns evaluate to 1
     state: dict[str, Any]  # levels, knots and column names: plain values that JSON can hold
     misreadings: tuple[str, ...] = ()  # refused on learning, so that a saved fit still opens
+    beside: tuple[str, ...] = ()  # the columns that `special` factors read
 
     @classmethod
     def read(cls, parsed: Parsed, special: Collection[str] = ()) -> Self:
@@ -48,26 +49,25 @@ class Formula:
         factors = {factor.expr: factor for term in terms for factor in term.factors}
         uses = Counter(aliases.label(code) for code in factors)
         trees, calls, renamed = {}, {}, {}
+        beside: list[str] = []
         for code, factor in factors.items():
             text, label, tree = aliases.written(code), aliases.label(code), aliases.tree(factor)
             tree = with_counts(tree) if special else tree
             check(text, tree, special)
-            found = [node for node in ast.walk(tree) if called(node) in special]
-            if found and found != [tree]:
-                raise SpecificationError(
-                    f"Cannot use {text!r}: an association enters a hazard as it is, or times "
-                    "covariates, as in value(marker):drug."
-                )
-            if found and isinstance(tree, ast.Call):
+            if any(called(node) in special for node in ast.walk(tree)):
                 calls[text] = calls[label] = tree
                 label = text
+                inside = [n for n in ast.walk(tree) if called(n) in special]
+                markers = {id(name) for call in inside for name in ast.walk(call)}
+                # The columns that a function of associations reads are covariates like any other.
+                beside += [n.id for n in column_nodes(tree) if id(n) not in markers]
             else:
                 label = text if uses[label] > 1 else label
                 trees[label] = tree
             is_literal = factor.eval_method is Factor.EvalMethod.LITERAL
             renamed[code] = factor if is_literal else Factor(label, eval_method="lookup")
         rewritten = SimpleFormula([Term(renamed[f.expr] for f in term.factors) for term in terms])
-        return cls(rewritten, trees, calls, {}, tuple(misreadings(parsed, list(calls))))
+        return cls(rewritten, trees, calls, {}, tuple(misreadings(parsed)), tuple(beside))
 
     @classmethod
     def expression(cls, text: str) -> Self:
@@ -87,7 +87,8 @@ class Formula:
 
     @property
     def _names(self) -> dict[str, None]:
-        return dict.fromkeys(name for tree in self.trees.values() for name in columns_in(tree))
+        names = [name for tree in self.trees.values() for name in columns_in(tree)]
+        return dict.fromkeys([*names, *self.beside])
 
     @property
     def labels(self) -> list[str]:
@@ -98,6 +99,12 @@ class Formula:
     def nodes(self) -> list[ast.AST]:
         """Every part of every factor."""
         return [node for tree in self.trees.values() for node in ast.walk(tree)]
+
+    @property
+    def covariate_trees(self) -> list[ast.expr]:
+        """Its factors, and the comparisons of covariates inside functions of associations."""
+        inside = [n for tree in self.special.values() for n in ast.walk(tree)]
+        return [*self.trees.values(), *(n for n in inside if isinstance(n, ast.Compare))]
 
     @property
     def must_learn(self) -> bool:
@@ -113,7 +120,7 @@ class Formula:
     def encode(self, frame: pd.DataFrame) -> Self:
         """Fix the knots and centres from the rows of `frame`, and name the design columns."""
         self._refuse_misreadings()
-        transforms: dict[str, Any] = {}
+        transforms: dict[str, Any] = dict(self.state.get("transforms", {}))
         self._refuse_too_wide(self._least_columns(self._factor_values(frame, transforms)))
         learned = self.restore(self.state | {"transforms": transforms})
         # One row shows what the columns are.
@@ -239,6 +246,9 @@ class Formula:
     ) -> dict[str, Any]:
         evaluator = self.evaluator(frame, learn_into)
         values: dict[str, Any] = {name: np.ones(len(frame)) for name in self.special}
+        for name, curve in self.state.get("curves", {}).items():
+            if curve["keys"] != [None]:
+                values[name] = dict.fromkeys(curve["keys"], values[name])
         for name, tree in self.trees.items():
             try:
                 with np.errstate(all="ignore"):

@@ -14,6 +14,7 @@ from formulaic.transforms import (
     scale,
     stateful_transform,
 )
+from scipy.special import expit, logit
 
 from .._data.columns import MAX_LEVELS, plain, read_factor
 from .._errors import SpecificationError, check_count, suggest
@@ -92,6 +93,7 @@ ELEMENTWISE: dict[str, tuple[Any, Any]] = {
     "log1p": (np.log1p, np.expm1),
     "exp": (np.exp, np.log),
     "sqrt": (np.sqrt, lambda y: np.where(y < 0, np.nan, y**2)),
+    "expit": (expit, logit),
     "abs": (np.abs, None),
 }
 # Functions that learn from the training data, and keep what they learned in `_state`.

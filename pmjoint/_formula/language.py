@@ -14,7 +14,7 @@ from .._errors import SpecificationError, few, suggest
 from .functions import ELEMENTWISE, FUNCTIONS
 
 COUNT = "`count` "  # begins the name of a count's column, which no formula can write
-_KEYWORDS = {"df", "knots", "degree", "reference", "lag"}
+_KEYWORDS = {"df", "knots", "degree", "reference", "lag", "window", "half_life"}
 _SYNTAX = (
     *(ast.Name, ast.Load, ast.Constant, ast.Call, ast.keyword, ast.List, ast.Tuple),
     *(ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow, ast.BitAnd, ast.BitOr),

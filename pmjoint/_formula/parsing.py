@@ -117,7 +117,7 @@ def parse_sides(text: str) -> tuple[Parsed | None, Parsed]:
     try:
         code = aliases.hide(text)
         if _find_operator("|", code) is not None:
-            raise SpecificationError(_advice_on_bars(text))
+            raise SpecificationError(advice_on_bars(text))
         tilde = _find_operator("~", code)
         left, right = ("", code) if tilde is None else (code[:tilde], code[tilde + 1 :])
         response = _parse_side(left, aliases, True) if left.strip() else None
@@ -154,7 +154,7 @@ def _parse_side(code: str, aliases: Aliases, is_response: bool) -> Parsed:
     return Parsed(SimpleFormula(parser.get_terms(code).root), aliases, operators, is_response)
 
 
-def _advice_on_bars(text: str) -> str:
+def advice_on_bars(text: str) -> str:
     """Restate lme4's (t | id) and nlme's ~ t | id."""
     bracketed = r"\+?\s*(?<![\w.])\(((?:[^|~()]|\([^|~()]*\))*)\|+[^|()]*\)"
     effects, rest = re.findall(bracketed, text), re.sub(bracketed, "", text)
@@ -175,12 +175,13 @@ def _advice_on_bars(text: str) -> str:
     fix = f"Marker({rest!r}, random={random!r})" if rest else f"random={random!r}"
     if "||" in text or len(effects) > 1:
         return (
-            f"{text!r} asks for uncorrelated or separate sets of random effects, which are not "
-            f"available yet. A different model, with correlated effects by subject, is {fix}."
+            f"{text!r} asks for uncorrelated or separate sets of random effects. For uncorrelated "
+            f"ones by subject, write {fix}, and give JointModel random_effects='independent'. A "
+            "group of subjects can have only an intercept, as in (1 | centre)."
         )
     return (
         "Random effects have their own argument, and vary by the id that Study names. In place "
-        f"of {text!r}, write {fix}."
+        f"of {text!r}, write {fix}. A group of subjects can have an intercept: (1 | centre)."
     )
 
 
@@ -199,7 +200,7 @@ def _count_terms(node: Any) -> float:
     return count
 
 
-def misreadings(parsed: Parsed, associations: list[str]) -> Iterator[str]:
+def misreadings(parsed: Parsed) -> Iterator[str]:
     """Explain each operator that looks like arithmetic, but that a formula would ignore."""
     written = parsed.aliases.written
     if parsed.is_response and isinstance(parsed.operators, ASTNode):
@@ -218,11 +219,6 @@ def misreadings(parsed: Parsed, associations: list[str]) -> Iterator[str]:
             if power > 1:
                 name = written(factor)
                 fix = f"For its power, write I({name} ** {power})."
-                if name in associations:
-                    fix = (
-                        f"Its power would be I({name} ** {power}), but nonlinear associations "
-                        "are not available yet."
-                    )
                 yield f"In a formula, {name} crossed with itself is only {name}. {fix}"
 
 

@@ -37,8 +37,16 @@ class BoundModel:
 
     def with_study(self, study: StudyData) -> Self:
         """Return the same specification on other data, with knots and prior scales from those."""
-        design = Design.learn(study, self.design.specification, self.design.clock.population)
+        design = Design.learn(
+            study, self.design.specification, self.design.clock.population, self.given_priors
+        )
         return type(self)(study, design, self.given_priors)
+
+    def reading(self, records: Records) -> Self:
+        """Return the model with other records of its study."""
+        model = type(self)(self._study, self.design, self.given_priors)
+        vars(model)["records"] = records
+        return model
 
     @property
     def has_study(self) -> bool:

@@ -12,14 +12,19 @@ from typing import Any, Self
 import numpy as np
 
 from .._kernel.shard import Shard
+from .._model.classes import even_classes
 from .._model.priors import Priors
+from .._model.records import Records
 from .._progress import stage
 from .._quadrature.rules import pointwise_rule
+from .._threads import spread
 from .._typing import Floats
 from . import influence
 from .accuracy import Correction, Probe, Quadrature
+from .labels import Labels
 from .mode import LogDensity, Mode, find_mode, rough_maximum
 from .space import Space
+from .starts import class_starts
 from .whitening import Whitening
 
 _REFINEMENTS, _WIDENINGS = 12, 8
@@ -36,13 +41,14 @@ class Laplace:
     cores: int
     rivals: tuple[float, ...] = ()  # the log mass of each comparable mode, less this one's
     correction: Correction | None = None
+    modes: tuple[Mode, ...] = ()  # all that a search from many starts found
 
     @classmethod
     def find(cls, quadrature: Quadrature, priors: Priors, tolerance: float, cores: int) -> Self:
         """Search afresh. A rule too coarse to have a mode is passed over for a finer one."""
         stage("Searching for the mode")
         space = Space(quadrature.likelihoods.records.design, priors)
-        if priors.effects.has_many_modes:
+        if priors.effects.has_many_modes or quadrature.likelihoods.records.is_mixture:
             return cls._among_many(quadrature, space, tolerance, cores)
         while True:
             mode = _search(quadrature, space, tolerance, cores)
@@ -55,33 +61,54 @@ class Laplace:
         cls, quadrature: Quadrature, space: Space, tolerance: float, cores: int
     ) -> Self:
         """Search from many starts, and keep the mode with the most mass."""
-        records, effects = quadrature.likelihoods.records, space.priors.effects
-        design, subjects = records.design, len(records.cohort)
-        normal = replace(records, design=design.with_normal_effects())
-        guide = cls.find(
-            Quadrature.first(normal, None), Priors.resolve(normal.design, {}), 1.0, cores
-        )
-        likelihood, params = guide.quadrature.likelihood, guide.params
-        rule = likelihood.rule(pointwise_rule(likelihood.rank))
-        means = likelihood.by_subject(Shard.means, params, rule, cores)
-        head = space.priors.regression_coordinates(params[: design.n_regression])
-
+        records = quadrature.likelihoods.records
+        labels, subjects = class_labels(records, space.priors), len(records.cohort)
+        starts = cls._starts(records, space, cores)
         stage("Searching from many starts")
-        density, peaks = log_density(quadrature, space, cores), []
-        for tail in effects.starts(means):
-            x = space.locate(np.r_[head, tail])
-            peaks.append(rough_maximum(density, space, subjects, np.where(np.isfinite(x), x, 0)))
+        density = log_density(quadrature, space, cores)
+        peaks = spread(lambda x: rough_maximum(density, space, subjects, x), starts, cores)
         peaks.sort(key=lambda peak: -peak[0])
         modes: list[Mode] = []
         for height, x in peaks:
-            if height > peaks[0][0] - 5 * _COMPARABLE and _is_new(space, x, modes):
+            if labels is not None:
+                x = _locate(space, labels.in_order(space.at(x).params))
+            if height > peaks[0][0] - 5 * _COMPARABLE and _is_new(space, x, modes, labels):
                 mode = _search(quadrature, space, tolerance, cores, x)
-                if _is_new(space, mode.x, modes):
+                if _is_new(space, mode.x, modes, labels):
                     modes.append(mode)
         masses = np.array([density(m.x)[0] + np.linalg.slogdet(m.root)[1] for m in modes])
         gaps = np.sort(masses - masses.max())[-2::-1]
         rivals = tuple(gaps[gaps > -_COMPARABLE].tolist())
-        return cls(space, quadrature, modes[masses.argmax()], tolerance, cores, rivals)
+        return cls(
+            space, quadrature, modes[masses.argmax()], tolerance, cores, rivals, None, tuple(modes)
+        )
+
+    @classmethod
+    def _starts(cls, records: Records, space: Space, cores: int) -> list[Floats]:
+        """Return points x from clusters of subjects' effects, under a model with one mode."""
+        design, outcomes = records.design, records.outcomes
+        if design.membership is None:
+            simple = replace(records, design=design.with_normal_effects())
+        else:
+            simple = records.in_classes(
+                even_classes(outcomes.cause, outcomes.end, design.membership.k)
+            )
+        simple = replace(simple, only=())
+        guide = cls.find(
+            Quadrature.first(simple, None), Priors.resolve(simple.design, {}), 1.0, cores
+        )
+        likelihood, params = guide.quadrature.likelihood, guide.params
+        means = likelihood.by_subject(
+            Shard.means, params, likelihood.rule(pointwise_rule(likelihood.rank)), cores
+        )
+        if design.membership is not None:
+            return [
+                _locate(space, each)
+                for each in class_starts(records, params, guide.covariance, means)
+            ]
+        head = space.priors.regression_coordinates(params[: design.n_regression])
+        points = [space.locate(np.r_[head, tail]) for tail in space.priors.effects.starts(means)]
+        return [np.where(np.isfinite(x), x, 0) for x in points]
 
     @property
     def params(self) -> Floats:
@@ -193,7 +220,7 @@ def describe_rivals(rivals: tuple[float, ...]) -> str:
     count = f"{len(rivals)} other mode{'s' * (len(rivals) > 1)}"
     return (
         f"The search found {count} of comparable mass (up to {np.exp(max(rivals)):.0%} of this "
-        "one's), so the data do not settle the support points. Try fewer."
+        "one's), so the data do not settle the classes or support points. Try fewer."
     )
 
 
@@ -227,11 +254,39 @@ def _search(
     )
 
 
-def _is_new(space: Space, x: Floats, modes: list[Mode]) -> bool:
+def _locate(space: Space, params: Floats) -> Floats:
+    x = space.locate(space.priors.coordinates_of(params[None])[0])
+    return np.where(np.isfinite(x), x, 0)
+
+
+def class_labels(records: Records, priors: Priors) -> Labels | None:
+    """Return how to relabel latent classes, unless a user's priors tell them apart."""
+    if not records.is_mixture:
+        return None
+    labels, pairs = Labels(records), zip(priors.coordinates, priors.defaults, strict=True)
+    given = [
+        i
+        for i, (c, default) in enumerate(pairs)
+        if c.combination != default.combination or c.note != default.note
+    ]
+    return (
+        labels
+        if labels.leaves_alone([i for i in given if i < records.design.n_regression])
+        else None
+    )
+
+
+def _is_new(space: Space, x: Floats, modes: list[Mode], labels: Labels | None) -> bool:
     """Say if x is far from each known mode."""
     for mode in modes:
-        jacobian = space.jacobian(mode.x)
-        sd = np.sqrt(np.diag(jacobian @ mode.covariance @ jacobian.T))
-        if space.priors.effects.is_same_mode(space.at(x).params, space.at(mode.x).params, sd):
+        jacobian, params, known = (
+            space.jacobian(mode.x),
+            space.at(x).params,
+            space.at(mode.x).params,
+        )
+        covariance = jacobian @ mode.covariance @ jacobian.T
+        if labels is not None:
+            params = labels.nearest(params, known, covariance)
+        if space.priors.effects.is_same_mode(params, known, np.sqrt(np.diag(covariance))):
             return False
     return True

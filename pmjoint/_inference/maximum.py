@@ -68,12 +68,16 @@ def maximize(model: BoundModel, integration: Integration | None) -> MaximumLikel
     # The default priors keep the first search away from flat and steep regions.
     laplace = Laplace.find(quadrature, priors, 1.0, CORES).refine_quadrature(1)
     stage("Maximising the likelihood")
-    laplace = laplace.moved(
-        space=laplace.space.penalties_only(design),
-        quadrature=laplace.reference.on(records),
-        correction=None,
-        tolerance=_TOLERANCE,
-    )
+    changes = {
+        "space": laplace.space.penalties_only(design),
+        "quadrature": laplace.reference.on(records),
+        "correction": None,
+        "tolerance": _TOLERANCE,
+    }
+    # Without the priors, another of a mixture's modes may be the highest.
+    starts = laplace.modes if records.is_mixture and len(laplace.modes) > 1 else [laplace.mode]
+    peaks = [laplace.moved(mode=mode, **changes) for mode in starts]
+    laplace = max(peaks, key=lambda each: each.density(each.mode.x)[0]) if peaks[1:] else peaks[0]
     shift = 0.0
     if laplace.mode.is_peak and not _flat(laplace):
         laplace, shift = _check_integration(laplace)

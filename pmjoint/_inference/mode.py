@@ -137,9 +137,9 @@ def find_mode(
             break
         for parent in unsettled:
             # A new scale changes the curvature in a known way.
-            before = space.at(x).rows[0, parent]
+            before = space.smoothing_sd(x, parent)
             x[parent], shrunk = smoothing[parent].mean, root[rows[parent]]
-            change = space.at(x).rows[0, parent] ** -2 - before**-2
+            change = space.smoothing_sd(x, parent) ** -2 - before**-2
             sizes, axes = np.linalg.eigh(np.eye(len(free)) + change * shrunk.T @ shrunk)
             root = root @ (axes / np.sqrt(np.maximum(sizes, min(1, 1 + change * before**2))))
     return Mode(x, free, root, smoothing, distance, is_peak, objective.calls)
@@ -147,7 +147,7 @@ def find_mode(
 
 def _smoothing(space: Space, x: Floats, parent: int, root: Floats) -> Smoothing:
     """Find a smoothing scale's posterior on a grid, with its coefficients integrated out."""
-    children, scale = space.smoothed[parent], space.at(x).rows[0, parent]
+    children, scale = space.smoothed[parent], space.smoothing_sd(x, parent)
     variances, axes = np.linalg.eigh(root @ root.T)
     precision = np.maximum(1 / variances - scale**-2, 0)
     score = (axes.T @ x[children]) * np.where(precision > 0, 1 / variances, 0)
@@ -156,7 +156,7 @@ def _smoothing(space: Space, x: Floats, parent: int, root: Floats) -> Smoothing:
     flat[children] = 0
     for flat[parent] in grid:
         point = space.at(flat)
-        total = precision + point.rows[0, parent] ** -2
+        total = precision + space.smoothing_sd(point, parent) ** -2
         log_density.append(point.log_prior + 0.5 * (score**2 / total - np.log(total)).sum())
     weights = softmax(np.nan_to_num(log_density, nan=-1e300))
     mean = np.average(grid, weights=weights)

@@ -14,7 +14,7 @@ from .._threads import spread
 from .._typing import Floats, Ints
 from .accuracy import TOLERANCE, Correction, Probe, Quadrature, Shift, measure
 from .diagnostics import thinned
-from .laplace import Laplace, log_density
+from .laplace import Laplace, class_labels, log_density
 from .mode import LogDensity
 from .shortcut import find_shortcut
 from .space import Space
@@ -29,6 +29,8 @@ _TOLERANCE = 0.5  # sds from the mode; warm-up does the rest
 def _prefer_sampled(quadrature: Quadrature, reference: Quadrature) -> bool:
     """Say if sampling the effects would be faster than integrating them out."""
     q, rank = quadrature.likelihood.effects.q, quadrature.likelihood.rank
+    if rank <= GRID_DIRECTIONS and len(quadrature.likelihoods.records.design.scale_effects):
+        return False  # sampled, they form a funnel
     sizes = [each.integration.size(q, rank) for each in (quadrature, reference)]
     # In one or two directions, many nodes mean a skewed integrand, which samples badly.
     return rank > GRID_DIRECTIONS or (
@@ -201,4 +203,7 @@ class Plan:
 
     def params(self, z: Floats) -> Floats:
         """Turn draws (chains, draws, size) into parameters (chains, draws, parameters)."""
-        return np.array([[self.space.at(x).params for x in self.x(chain)] for chain in z])
+        params = np.array([[self.space.at(x).params for x in self.x(chain)] for chain in z])
+        if (labels := class_labels(self.quadrature.likelihoods.records, self.space.priors)) is None:
+            return params
+        return labels.nearest(params, self.laplace.params, self.laplace.covariance)

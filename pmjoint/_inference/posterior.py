@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from .._errors import SpecificationError, check_count
 from .._kernel.likelihood import Likelihood
+from .._kernel.shard import Shard
 from .._model.priors import Priors
 from .._model.records import Records
 from .._quadrature.rules import Integration, decode, encode, pointwise_rule
@@ -83,6 +84,21 @@ class Posterior:
         return self.checked(self.model.records, self.likelihood)
 
     @cached_property
+    def classes(self) -> list["Posterior"]:
+        """The same draws, with every subject taken to be in each latent class in turn."""
+        if self.model.design.membership is None:
+            return [self]
+        return [
+            replace(self, model=self.model.reading(each)) for each in self.model.records.classes
+        ]
+
+    def class_shares(self, params: Floats) -> Floats:
+        """Return the probabilities of the `classes` given each subject's data."""
+        if self.model.design.membership is None:
+            return np.ones((len(self.model.study), 1))
+        return self.pointwise.by_subject(Shard.class_shares, params, 1)
+
+    @cached_property
     def effect_sampler(self) -> EffectSampler:
         return EffectSampler(self.model.records, self.likelihood, self.params.mean(axis=(0, 1)))
 
@@ -123,7 +139,7 @@ def from_run(model: BoundModel, run: Run[Plan], began: float) -> tuple[Posterior
 
 def stuck_subjects(posterior: Posterior, effects: Floats) -> int:
     """Count the subjects whose sampled effects (chains, draws, subjects, q) miss a mode."""
-    if not any(m.family.is_robust for m in posterior.model.design.markers.values()):
+    if not posterior.model.design.may_have_modes:
         return 0
     flat = effects.reshape(-1, *effects.shape[2:])
     return count_stuck(posterior.effect_sampler, posterior.draws(100), flat)

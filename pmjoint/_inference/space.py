@@ -22,6 +22,7 @@ _KINDS = {
     "LogNormal": tr.LOG_NORMAL,
     "Beta": tr.BETA,
     "Fixed": tr.FIXED,
+    "HalfCauchy": tr.HALF_CAUCHY,
 }
 
 
@@ -56,13 +57,18 @@ class Space:
                 for i, c in enumerate(coordinates)
             ]
         )
-        parents = self._table[:, tr.PARENT].astype(np.intp)
+        is_normal = self._table[:, tr.PRIOR] == tr.NORMAL
+        parents = np.where(is_normal, self._table[:, tr.PARENT], -1).astype(np.intp)
         self.smoothed: dict[int, Ints] = {
             int(p): np.flatnonzero(parents == p) for p in np.unique(parents[parents >= 0])
         }
         self.unused = np.zeros(self.size, bool)  # coordinates that nothing depends on
         has_floor = np.isfinite(self._table[:, tr.LOWER]) & np.isinf(self._table[:, tr.UPPER])
-        self.scales = has_floor & [c.distribution == "HalfNormal" for c in defaults]  # sds
+        self.scales = (
+            has_floor
+            & ~np.isin(np.arange(self.size), parents)
+            & [c.distribution == "HalfNormal" for c in defaults]
+        )  # sds
 
     def _copy(self) -> Self:
         space = copy.copy(self)
@@ -83,20 +89,19 @@ class Space:
         return space
 
     def penalties_only(self, design: Design) -> Self:
-        """Return the same x, with nothing but the smoothing of splines as a prior."""
+        """Return the same x, with nothing but the smoothing of splines and groups as a prior."""
         space = self._copy()
         space._table[:, tr.COUNTS], space.unused = 0, self.unused.copy()
         # A trace of the effects' prior stops the search short of a singular D, where it would only
         # refine rounding errors. It moves any other maximum by under 0.001 standard errors.
         space._table[design.n_regression :, tr.COUNTS] = 1e-3
-        for cause in design.causes.values():
-            for at in cause.baseline_index if cause.baseline.default_knots else ():
-                if cause.baseline.is_penalised:
-                    shrunk = [i for i in at if self.priors.defaults[i].smoothed_by >= 0]
-                    space._table[[at[-1], *shrunk], tr.COUNTS] = 1
-                else:
-                    space.unused[at[-1]] = True
-                    space.smoothed.pop(at[-1], None)
+        for scale, is_penalised in design.prior_scales.items():
+            if is_penalised:
+                shrunk = [i for i, c in enumerate(self.priors.defaults) if c.smoothed_by == scale]
+                space._table[[scale, *shrunk], tr.COUNTS] = 1
+            else:
+                space.unused[scale] = True
+                space.smoothed.pop(scale, None)
         space._table[space._table[:, tr.PRIOR] == tr.FIXED, tr.COUNTS] = 1
         return space
 
@@ -111,6 +116,12 @@ class Space:
             head = params[: len(self._unmix)]
             head -= self.priors.centring_shift(head)
         return Point(log_prior, params, rows)
+
+    def smoothing_sd(self, x: Floats | Point, parent: int) -> float:
+        """Return the prior sd, in x, of the coordinates that a scale shrinks."""
+        child, point = self.smoothed[parent][0], x if isinstance(x, Point) else self.at(x)
+        sd = self.priors.coordinates[child].sd(point.rows[0, parent])
+        return float(sd / self._table[child, tr.SCALE])
 
     def linear(self, index: Ints) -> tuple[Floats, Floats]:
         """Return the centres and scales of unbounded coordinates, which are centre + scale x."""
@@ -195,4 +206,5 @@ def _row(c: Coordinate, start: float, spread: float) -> list[float]:
         c.smoothed_by,
         1.0,
         0.0,
+        c.slab,
     ]

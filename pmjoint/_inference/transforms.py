@@ -12,8 +12,8 @@ from .._simd.matrices import multiply
 from .._typing import Floats, Ints
 
 # Columns of the table of coordinates, and its kinds of prior.
-LOWER, UPPER, CENTRE, SCALE, PRIOR, A, B, PARENT, COUNTS, SOFTPLUS = range(10)
-ELSEWHERE, NORMAL, LOG_NORMAL, BETA, FIXED = range(5)
+LOWER, UPPER, CENTRE, SCALE, PRIOR, A, B, PARENT, COUNTS, SOFTPLUS, SLAB = range(11)
+ELSEWHERE, NORMAL, LOG_NORMAL, BETA, FIXED, HALF_CAUCHY = range(6)
 
 
 @short_entry_point
@@ -51,12 +51,20 @@ def constrain(x: Floats, table: Floats, unmix: Floats) -> tuple[float, Floats]:
             continue
         value, a, b, parent = out[0, i], table[i, A], table[i, B], int(table[i, PARENT])
         term, slope = math.log(abs(out[2, i])), 0.0
-        if table[i, PRIOR] == NORMAL:
-            b = out[0, parent] if parent >= 0 else b
+        b, share = out[0, parent] if parent >= 0 else b, 1.0
+        if table[i, SLAB]:
+            share = 1.0 / (1.0 + (b / table[i, SLAB]) ** 2)  # d log(sigma) / d log(parent)
+            b *= math.sqrt(share)
+        if table[i, PRIOR] == HALF_CAUCHY:
+            total_square = b * b + value * value
+            term, slope = term + math.log(b / total_square), -2.0 * value / total_square
+            if parent >= 0:
+                out[3, parent] += table[i, COUNTS] * (1.0 / b - 2.0 * b / total_square)
+        elif table[i, PRIOR] == NORMAL:
             z = (value - a) / b
             term, slope = term - 0.5 * z * z - math.log(b), -z / b
             if parent >= 0:
-                out[3, parent] += table[i, COUNTS] * (z * z - 1.0) / b
+                out[3, parent] += table[i, COUNTS] * (z * z - 1.0) * share / out[0, parent]
         elif table[i, PRIOR] == LOG_NORMAL:
             z = (math.log(value) - a) / b
             term, slope = term - 0.5 * z * z - math.log(value), -(z / b + 1.0) / value

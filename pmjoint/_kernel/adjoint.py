@@ -31,17 +31,20 @@ In all, with g_j' and k_j at the mode unless under E, and e = B (E z + v):
 
 A family's own parameter p has dL/dp = E dg_j/dp + dL/dk_j dk_j/dp + s_j'v dg_j'/dp.
 
+Rows with curves have g_j' = k_j = 0 at the mode, and `curved.stencils` adds their steps 2 and 3.
+
 Steps 2 and 3 vanish for an exact rule, but keep value and gradient in step for a coarse one, and
 for the single node of the sampled formulation. Fixed nodes have m = 0 and B = I, and skip them.
 The z_i count as constants, so neither the turning of the axes in `rotate` nor the placing of
 nodes around further modes is differentiated.
 """
 
-from .._model.slots import EXPOSURE, FIRST, FORECAST, LOADING, OFFSET, SECOND
+from .._model.slots import CURVED, EXPOSURE, FIRST, FORECAST, LOADING, OFFSET, SECOND
 from .._simd.compilation import routine
 from .._simd.lanes import Table, part, sqrt
 from .._simd.matrices import fill, sandwich
 from .._typing import Ints
+from .curved import stencils
 from .layout import GUIDE, HIGH, KIND, LOW, Work
 from .placement import density
 
@@ -116,8 +119,10 @@ def differentiate(
     fill(by_scale, q * q + q, 0.0)
     if adaptive:
         _node_movement(work, q, r, count, rotated, by_mode, by_scale)
+    if adaptive and work.operations:
+        stencils(work, q, first, groups, by_scale, by_mode, 0.0)
     for g in range(len(groups)):
-        if groups[g, KIND] >= FORECAST:
+        if groups[g, KIND] >= CURVED:
             break
         for j in range(first[g], first[g + 1]):
             by_curve, size = 0.0, 1e-100
@@ -143,6 +148,8 @@ def differentiate(
             expected[j, 0] += by_curve * third
             for a in range(q):
                 by_mode[a] += by_curve * third * s[j, a]
+    if adaptive and work.operations:
+        stencils(work, q, first, groups, by_scale, by_mode, 1.0)
     for g in range(len(groups)):
         if groups[g, KIND] >= FORECAST:
             break
@@ -152,7 +159,7 @@ def differentiate(
                 by_slope += s[j, a] * by_mode[a]
                 in_z[a] = expected[j, 3 + a] + u[j, 1] * by_mode[a]
             bar[j, OFFSET] = by_offset = expected[j, 0] - u[j, 2] * by_slope
-            if groups[g, KIND] == EXPOSURE:
+            if groups[g, KIND] == EXPOSURE or groups[g, KIND] == CURVED:
                 for a in range(groups[g, LOW], groups[g, HIGH]):
                     total = by_offset * work.mode[a]
                     for d in range(q):

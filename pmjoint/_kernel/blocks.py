@@ -9,13 +9,25 @@ import numpy as np
 
 from .._model.design import Design
 from .._model.rows import Rows
-from .._model.slots import EXPOSURE, FORECAST, LOADING, WEIGHT
+from .._model.slots import CURVED, EXPOSURE, FORECAST, LOADING, WEIGHT
 from .._quadrature.nodes import Nodes
 from .._ragged import ragged
 from .._simd.lanes import WIDTH, aligned
 from .._typing import Floats, Ints
 from .integral import integrate, memory_size
-from .layout import COLUMNS, DENSITY, GUIDE, KIND, NODES, POOLED, POSTERIOR, ROBUST, TABLE
+from .layout import (
+    COLUMNS,
+    DENSITY,
+    GUIDE,
+    KIND,
+    LENGTH,
+    NODES,
+    POOLED,
+    POSTERIOR,
+    PROGRAM,
+    ROBUST,
+    TABLE,
+)
 from .mixture import MODES
 
 _NOTHING = np.empty((0, 0, WIDTH))
@@ -30,7 +42,15 @@ class Blocks:
     """
 
     def __init__(self, groups: Sequence[Rows], units: int, design: Design) -> None:
-        groups = sorted((rows for rows in groups if len(rows.unit)), key=lambda rows: rows.kind)
+        # A curve's inputs follow it.
+        every = [
+            (CURVED if rows.curve else rows.kind, each)
+            for rows in groups
+            for each in (rows, *rows.inputs)
+            if len(rows.unit)
+        ]
+        every.sort(key=lambda pair: pair[0])
+        kinds, groups = [kind for kind, _ in every], [rows for _, rows in every]
         # Causes share their time nodes, and so a table and most of its columns.
         tables = list({id(rows.unit): rows.unit for rows in groups}.values())
         counts = np.array([np.bincount(unit, minlength=units) for unit in tables], np.intp)
@@ -38,6 +58,7 @@ class Blocks:
         # A model with no effects gets one that no row reads.
         self.effects, self.q = design.effects.q, max(design.effects.q, 1)
         self.count = -(-units // WIDTH)
+        self._outer = design.scale_effects
         self._covariance = design.effects.covariance_index(len(design.layout.rows))
         # Units with as many rows go together, so that little is padding.
         order = np.lexsort([np.arange(units), *counts[np.argsort(counts.var(axis=1))]])
@@ -45,7 +66,7 @@ class Blocks:
         self._unit = np.pad(order, (0, -units % WIDTH), "edge").reshape(-1, WIDTH)
         self.ones = self.scatter(np.ones(units))
 
-        varying, static = self._index(groups, tables, counts)
+        varying, static = self._index(groups, kinds, tables, counts)
         depths = counts[:, self._unit].max(axis=2).T
         sizes = np.c_[depths * [len(columns) for columns in varying], [len(static)] * self.count]
         starts = (np.cumsum(sizes) - sizes.ravel()).reshape(sizes.shape)
@@ -56,12 +77,12 @@ class Blocks:
         for t, columns in enumerate(varying):
             self._write(columns, counts[t], starts[:, t], depths[:, t])
         self._most_rows = int(depths[:, self._groups[:, TABLE]].sum(axis=1).max())
-        self._most_modes = MODES if self._groups[:, ROBUST].any() else 1
+        self._most_modes = MODES if self._groups[:, [ROBUST, LENGTH]].any() else 1
         self._no_offsets = np.zeros(self.count, np.intp)
         self.offsets = np.arange(self.count)
 
     def _index(
-        self, groups: Sequence[Rows], tables: list[Ints], counts: Ints
+        self, groups: Sequence[Rows], kinds: list[int], tables: list[Ints], counts: Ints
     ) -> tuple[list[list[tuple[bool, Floats]]], list[Floats]]:
         """Build the tables of groups and terms, and collect the distinct columns."""
         varying: list[list[tuple[bool, Floats]]] = [[] for _ in tables]
@@ -69,12 +90,17 @@ class Blocks:
         places: dict[tuple[int, bool, bytes], tuple[bool, int]] = {}
         terms: list[tuple[int, ...]] = []
         described = []
-        for rows in groups:
+        programs = [rows.curve.program if rows.curve else () for rows in groups]
+        self._constants = np.array([op[3:] for each in programs for op in each], float).reshape(
+            -1, 2
+        )
+        width, done = 3 * max(map(len, programs), default=0), 0
+        for rows, kind, program in zip(groups, kinds, programs, strict=True):
             t = [id(unit) for unit in tables].index(id(rows.unit))
             # A unit with no rows borrows the table's first, so that its lane holds valid numbers.
             top = np.where(counts[t], np.cumsum(counts[t]) - counts[t], 0)
             split: tuple[list[tuple[int, ...]], ...] = ([], [])
-            for slot, column, first, second in rows.terms:
+            for slot, column, first, second, level in rows.terms:
                 is_weight = slot == WEIGHT
                 key = (t, is_weight, column.tobytes())
                 if key not in places:
@@ -85,16 +111,26 @@ class Blocks:
                         places[key] = (False, len(static))
                         static.append(column[top])
                 varies, index = places[key]
-                split[varies].append((slot, index, first, second))
+                split[varies].append(
+                    (slot, index, first, second, -1 if level is None else len(static))
+                )
+                if level is not None:
+                    static.append(level[top].astype(float))
             used = [term.slot - LOADING for term in rows.terms if term.slot >= LOADING]
             ends = np.cumsum([len(terms), *map(len, split)])
             span = min(used, default=0), max(used, default=-1) + 1
-            pooled = rows.kind == EXPOSURE and all(term[0] < LOADING for term in split[1])
+            pooled = kind == EXPOSURE and all(term[0] < LOADING for term in split[1])
             robust = rows.addresses[0] != rows.addresses[1]  # only such a family has a guide
-            described.append((rows.kind, t, 0, *span, *ends, *rows.addresses, pooled, robust))
+            curve = len(program), len(rows.inputs), rows.kind == EXPOSURE, 2 * done
+            codes, done = [n for op in program for n in op[:3]], done + len(program)
+            codes += [0] * (width - len(codes))
+            described.append(
+                (kind, t, 0, *span, *ends, *rows.addresses, pooled, robust, *curve, *codes)
+            )
             terms += split[0] + split[1]
-        self._terms = np.array(terms, np.intp).reshape(-1, 4)
-        self._groups = np.array(described, np.intp).reshape(-1, ROBUST + 1)
+        self._terms = np.array(terms, np.intp).reshape(-1, 5)
+        self._outer = self._outer if described and width else self._outer[:0]
+        self._groups = np.array(described, np.intp).reshape(-1, PROGRAM + width)
         self._groups[:, COLUMNS] = [len(varying[t]) for t in self._groups[:, TABLE]]
         self._guided = self._groups.copy()
         self._groups[:, GUIDE] = self._groups[:, DENSITY]
@@ -120,7 +156,12 @@ class Blocks:
         kinds, rows = self._groups[:, KIND], self._extents[:, self._groups[:, TABLE], 1].sum(axis=0)
         at_nodes = np.where(self._groups[:, POOLED], self.count, rows) * (kinds < FORECAST)
         at_nodes = (at_nodes * np.where(kinds == EXPOSURE, 1, 3)).sum()
-        fixed = self.count * (100 + 5 * self.q**3) + 6 * rows.sum()
+        # Differences take a curve at about ten points for each effect.
+        fixed = (
+            (rows * self._groups[:, LENGTH]).sum() * (10 * self.q + nodes)
+            + self.count * (100 + 5 * self.q**3)
+            + 6 * rows.sum()
+        )
         return float(WIDTH * (fixed + at_nodes * (3 * self.q + nodes) + 4 * self.count * nodes))
 
     def scatter(self, values: Floats) -> Floats:
@@ -170,7 +211,7 @@ class Blocks:
     ) -> tuple[Floats, Floats, Floats]:
         """Return the log integrals, the gradient, and `extra` more results for each unit."""
         _announce_compilation()
-        counts = len(self._groups), len(self._terms), len(nodes.log_weights), self._most_modes
+        counts = len(self._groups), len(self._constants), len(nodes.log_weights), self._most_modes
         size = memory_size(self._most_rows, self.q, *counts)
         if len(getattr(_thread, "memory", ())) < size:
             _thread.memory = aligned(size)
@@ -180,11 +221,13 @@ class Blocks:
             params,
             self._guided if nodes.guided else self._groups,
             self._terms,
+            self._constants,
             self._data,
             self._extents,
             self._most_rows,
             self.q,
             self._covariance,
+            self._outer,
             nodes.points,
             self._no_offsets if offsets is None else offsets,
             nodes.log_weights,

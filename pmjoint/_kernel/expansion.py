@@ -6,7 +6,7 @@ Each slot of a row is a sum of terms, a coefficient times a column of data.
 from .._model.slots import LOADING, OFFSET, WEIGHT
 from .._simd.compilation import routine
 from .._simd.lanes import Lanes, Table, exp, lanes, part, where
-from .._typing import Floats, Ints
+from .._typing import Ints
 from .layout import COLUMNS, END, POOLED, STATIC, TABLE, VARYING
 
 
@@ -17,7 +17,7 @@ def expand(
     first: Ints,
     groups: Ints,
     terms: Ints,
-    coefficients: Floats,
+    coefficients: Table,
     data: Table,
     extent: Ints,
     pooled: Table,

@@ -12,16 +12,19 @@ import numpy as np
 
 from .._model.slots import FORECAST, LOADING
 from .._simd.compilation import entry_point
-from .._simd.lanes import lane_sum, lanes, part, table
+from .._simd.lanes import WIDTH, lane_sum, lanes, part, table
 from .._simd.matrices import fill
 from .._typing import Floats, Ints
 from .adjoint import differentiate
+from .curved import mark_directions
 from .expansion import contract, expand
 from .gaussian import collapse, collapse_gradient, prior_gradient, prior_precision
 from .layout import (
     DRAW,
     GRADIENT,
+    IS_EXPOSURE,
     KIND,
+    LENGTH,
     MEAN,
     NODES,
     POINTS_GRADIENT,
@@ -34,6 +37,7 @@ from .layout import (
     work_size,
 )
 from .mixture import MODES, find_other_modes, mixture_size, place_nodes
+from .nested import nest_nodes
 from .nodes import (
     change_variables,
     choose_effects,
@@ -45,10 +49,12 @@ from .nodes import (
 from .placement import ascend, rotate, standardise, start_search
 
 
-def memory_size(rows: int, q: int, groups: int, terms: int, nodes: int, modes: int) -> int:
+def memory_size(rows: int, q: int, groups: int, operations: int, nodes: int, modes: int) -> int:
     """Count the cells of work space that `integrate` needs."""
     by_node = nodes * modes * (q + 1)
-    return work_size(rows, q) + (3 * q + 1) * q + groups * rows + terms + mixture_size(q) + by_node
+    return (
+        work_size(rows, q, operations) + (3 * q + 1) * q + groups * rows + mixture_size(q) + by_node
+    )
 
 
 @entry_point
@@ -56,11 +62,13 @@ def integrate(
     params: Floats,
     groups: Ints,
     terms: Ints,
+    constants: Floats,
     data: Floats,
     extents: Ints,
     most_rows: int,
     q: int,
     covariance: Ints,
+    outer: Ints,
     points: Floats,
     offsets: Ints,
     log_weights: Floats,
@@ -78,15 +86,19 @@ def integrate(
     Parameters
     ----------
     params : (parameters,)
-    groups : (groups, 13)
+    groups : (groups, any)
         See `layout`.
-    terms : (terms, 4)
+    terms : (terms, 5)
         Slot, column, and two indices into [params, 1, log params]. Their product is the
-        term's coefficient.
+        term's coefficient. If the fifth is not -1, that static column is added to the second.
+    constants : (operations, 2)
+        Those of the curves.
     data, extents : (cells, WIDTH) and (blocks, tables + 1, 2)
         See `expansion.expand`.
     covariance : (q (q + 1) / 2,)
         The positions of D's sds and correlations in `params`, or -1 for 0.
+    outer : (any,)
+        The effects on log sigma. See `nested`.
     points, offsets, log_weights : (any, r, WIDTH), (blocks,) and (nodes,)
         A block's nodes start at its offset in `points`.
     corrections : (any, WIDTH)
@@ -104,7 +116,8 @@ def integrate(
     """
     size, nodes, r, adaptive = len(params), len(log_weights), points.shape[1], tolerance > 0
     factors, factors_bar = np.empty(2 * size + 1), np.empty(2 * size + 1)
-    coefficients, gradient = np.empty(len(terms)), np.empty(size)
+    by_lane, gradient = np.empty((2, len(terms), WIDTH)), np.empty(size)
+    coefficients, coefficients_bar = table(by_lane), part(table(by_lane), len(terms), 1)
     first = np.empty(len(groups) + 1, np.intp)
     factors[size] = 1.0
     for i in range(size):
@@ -112,20 +125,24 @@ def integrate(
         factors_bar[i] = factors_bar[size + 1 + i] = 0.0
     for t in range(len(terms)):
         coefficients[t] = factors[terms[t, 2]] * factors[terms[t, 3]]
+        coefficients_bar[t] = 0.0
 
-    work, rest = carve(table(memory), most_rows, q)
+    work, rest = carve(table(memory), most_rows, q, len(constants))
+    for i in range(len(constants)):
+        work.constants[i, 0], work.constants[i, 1] = constants[i, 0], constants[i, 1]
     prior, prior_bar = part(rest, 0, q), part(rest, q * q, q)
     precision_bar, shift_bar = part(rest, 2 * q * q, q), part(rest, 3 * q * q, 1)
-    coefficients_bar = part(shift_bar, q, 1)
-    pooled = part(coefficients_bar, len(terms), most_rows)
+    pooled = part(shift_bar, q, most_rows)
     modes = part(pooled, len(groups) * most_rows, 1)
-    most_modes = 1
+    most_modes, is_nested = 1, adaptive and nodes > 1 and 0 < len(outer) <= r
+    rotated = rotated or is_nested
     for g in range(len(groups)):
-        if groups[g, ROBUST] and adaptive and nodes > 1:
+        is_curved = groups[g, LENGTH] and (groups[g, IS_EXPOSURE] or not is_nested)
+        if (groups[g, ROBUST] or is_curved) and adaptive and nodes > 1:
             most_modes = MODES
     shares = part(modes, mixture_size(q), 1)
     slopes = part(shares, nodes * most_modes, r)  # or, with several modes, the nodes around them
-    fill(rest, (3 * q + 1) * q + len(terms), 0.0)
+    fill(rest, (3 * q + 1) * q, 0.0)
     spread, spread_bar = np.empty(len(covariance)), np.empty(len(covariance))
     for i in range(len(covariance)):
         spread[i], spread_bar[i] = params[covariance[i]] if covariance[i] >= 0 else 0.0, 0.0
@@ -142,6 +159,10 @@ def integrate(
             active = first[g + 1] if groups[g, KIND] < FORECAST else active
             placed = first[g + 1] if groups[g, KIND] <= FORECAST else placed
             causes += groups[g, KIND] == FORECAST
+        for t in range(len(terms)):
+            for lane in range(WIDTH if terms[t, 4] >= 0 else 0):
+                second = terms[t, 3] + int(data[extent[-1, 0] + terms[t, 4], lane])
+                by_lane[0, t, lane] = factors[terms[t, 2]] * factors[second]
         expand(work.rows, q, first, groups, terms, coefficients, cells, extent, pooled)
         for i in range(q * q):
             work.precision[i] = prior[i]
@@ -162,7 +183,11 @@ def integrate(
                 work.basis[i] = 0.0 if i % (q + 1) else 1.0
         standardise(work, q, first, groups)
         if rotated:
-            rotate(work, q, placed, r)
+            if work.operations:
+                mark_directions(work, q, first, groups, 1.0)
+            rotate(work, q, placed, r, outer)
+        if work.operations:
+            mark_directions(work, q, first, groups, 0.0)
         z = part(table(points), offsets[block] * r, r)
         value += change_variables(work, q)
         for k in range(nodes):
@@ -171,6 +196,9 @@ def integrate(
             shares[k] += table(corrections)[offsets[block] + k]
         if found > 1:
             place_nodes(work, q, modes, found, z, r, nodes, slopes, shares)
+            z = slopes
+        elif is_nested:
+            nest_nodes(work, q, len(outer), first, groups, z, r, nodes, slopes, shares, modes)
             z = slopes
         used = nodes * found
         if task & NODES:
@@ -216,6 +244,12 @@ def integrate(
                 work.rows,
                 weight,
             )
+            for t in range(len(terms)):
+                for lane in range(WIDTH if terms[t, 4] >= 0 else 0):
+                    second = terms[t, 3] + int(data[extent[-1, 0] + terms[t, 4], lane])
+                    factors_bar[terms[t, 2]] += by_lane[1, t, lane] * factors[second]
+                    factors_bar[second] += by_lane[1, t, lane] * factors[terms[t, 2]]
+                    by_lane[1, t, lane] = 0.0
             total_weight += weight
             for i in range(q * q):
                 prior_bar[i] += weight * precision_bar[i]

@@ -12,6 +12,10 @@ from .._simd.lanes import Table, part
 KIND, TABLE, COLUMNS, LOW, HIGH, STATIC, VARYING, END = range(8)
 # The rows of a ROBUST family can give the integrand several modes.
 DENSITY, GUIDE, NORMALISER, POOLED, ROBUST = range(8, 13)  # three addresses, and two flags
+# A curve's group is followed by one for each of its INPUTS. Its program has LENGTH operations, in
+# threes from the column PROGRAM on, and pairs of constants from CONSTANTS on in their own table.
+LENGTH, INPUTS, IS_EXPOSURE, CONSTANTS, PROGRAM = range(13, 18)
+STEEP = 1e4  # expected events at one time node, which no plausible b comes near
 
 # What a call computes beside the log integral, as bit flags.
 GRADIENT, POINTS_GRADIENT, MEAN, DRAW, SHARES, NODES, POSTERIOR = 1, 2, 4, 8, 16, 32, 64
@@ -34,15 +38,21 @@ class Work(NamedTuple):
     quadratic: Table  # (q, q): the Gaussian part's precision in z
     moments: Table  # (q + 1, q): the mean of z z', and then of z
     scratch: Table  # (3 q + 4, q)
+    spare: Table  # (2 q + 3, q), for curves
+    constants: Table  # (operations, 2), of all curves
+    registers: Table  # (operations, 4)
+    operations: int
 
 
 @routine
-def carve(memory: Table, rows: int, q: int) -> tuple[Work, Table]:
+def carve(memory: Table, rows: int, q: int, operations: int) -> tuple[Work, Table]:
     """Divide the first `work_size` cells of `memory`, and return the rest too."""
     slots = LOADING + q
     by_row = part(memory, 2 * rows * slots, 1)
     square = part(by_row, rows * (9 + 2 * q), 1)
     vector = part(square, (7 * q + 5) * q, 1)
+    spare = part(vector, 3 * q, q)
+    constants = part(spare, (2 * q + 3) * q, 2)
     work = Work(
         part(memory, 0, slots),
         part(memory, rows * slots, slots),
@@ -58,9 +68,13 @@ def carve(memory: Table, rows: int, q: int) -> tuple[Work, Table]:
         part(square, 2 * q * q, q),
         part(square, 3 * q * q, q),
         part(square, (4 * q + 1) * q, q),
+        spare,
+        constants,
+        part(constants, 2 * operations, 4),
+        operations,
     )
-    return work, part(vector, 3 * q, 1)
+    return work, part(constants, 6 * operations, 1)
 
 
-def work_size(rows: int, q: int) -> int:
-    return rows * (2 * LOADING + 9 + 4 * q) + (7 * q + 8) * q
+def work_size(rows: int, q: int, operations: int) -> int:
+    return rows * (2 * LOADING + 9 + 4 * q) + (9 * q + 11) * q + 6 * operations

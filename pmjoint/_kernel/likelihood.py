@@ -1,14 +1,16 @@
 """A study's likelihood: its rows, packed in shards for the kernel."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from .._model import slots
 from .._model.design import Design
 from .._model.effects.base import Rule
+from .._model.histories import Histories
 from .._model.records import Records
-from .._model.rows import Rows, factors, for_units
+from .._model.rows import Rows, factors
 from .._quadrature.nodes import Nodes
 from .._quadrature.rules import GaussHermite, Integration
 from .._threads import CORES, spread
@@ -19,17 +21,19 @@ from .shard import Shard
 
 def pack(records: Records, run: Ints, time_nodes: int, markers: bool) -> tuple[Shard, Floats]:
     """Pack a run of subjects. Also return the cross-products of the rows' loadings."""
-    design, histories = records.design, records.histories(run, time_nodes)
-    groups = records.event_rows(histories, time_nodes)
-    if markers:
-        groups += [for_units(rows, histories.subject) for rows in records.marker_rows(run)]
-    before, entry = records.before_entry(run), None
+    design, before, k = records.design, records.before_entry(run), len(records.classes)
+
+    def shard(subjects: Ints, histories: Histories, groups: list[Rows], *entry: Any) -> Shard:
+        owner = np.repeat(np.searchsorted(subjects, histories.subject), k)
+        blocks, log_weight = Blocks(groups, len(owner), design), np.repeat(histories.log_weight, k)
+        return Shard(len(subjects), blocks, owner, log_weight, *entry, classes=k)  # type: ignore[misc]
+
+    histories, entry = records.histories(run, time_nodes), None
     if len(before.subject):
-        entry = Blocks(records.event_rows(before, time_nodes), len(before.subject), design)
-    blocks = Blocks(groups, len(histories.subject), design)
-    owner, entrants = (np.searchsorted(run, each.subject) for each in (histories, before))
-    shard = Shard(len(run), blocks, owner, histories.log_weight, entry, entrants)
-    return shard, cross_products(design, groups)
+        entry = shard(before.subject, before, records.unit_rows(before, time_nodes, None))
+    groups = records.unit_rows(histories, time_nodes, run if markers else None)
+    entrants = np.searchsorted(run, before.subject)
+    return shard(run, histories, groups, entry, entrants), cross_products(design, groups)
 
 
 def cross_products(design: Design, groups: list[Rows]) -> Floats:
@@ -37,10 +41,10 @@ def cross_products(design: Design, groups: list[Rows]) -> Floats:
     values = factors(np.random.default_rng(0).uniform(1, 2, len(design.layout.rows)))
     q = design.effects.q
     total = np.zeros((q, q))
-    for rows in groups:
-        if rows.kind <= slots.FORECAST:
+    for group in groups:
+        for rows in [group, *group.inputs] if group.kind <= slots.FORECAST or group.curve else []:
             loadings = np.zeros((q, len(rows.unit)))
-            for slot, column, first, second in rows.terms:
+            for slot, column, first, second, _ in rows.terms:
                 if slot >= slots.LOADING:
                     loadings[slot - slots.LOADING] += values[first] * values[second] * column
             # In each effect's own scale, and each group alike, so that units hide no direction.
@@ -79,7 +83,7 @@ class Likelihood:
         self.subjects = sum(map(len, self.runs))
         self._scale = len(records.cohort) / self.subjects if records.only else 1.0
         self.has_markers = markers
-        self.is_robust = any(m.family.is_robust for m in records.design.markers.values())
+        self.is_robust = records.design.may_have_modes
         self.has_entry = records.is_truncated
         self.rank = rank_of(np.sum([products for _, products in built], axis=0))
 
@@ -108,8 +112,8 @@ class Likelihood:
 
     def work(self, nodes: int) -> float:
         """Estimate the time of a gradient, in that of one row at one node."""
-        every = [b for shard in self.shards for b in (shard.blocks, shard.entry) if b]
-        return sum(blocks.work(nodes) for blocks in every)
+        every = [b for shard in self.shards for b in (shard, shard.entry) if b]
+        return sum(shard.blocks.work(nodes) for shard in every)
 
     def gradient(
         self, params: Floats, rule: Rule, cores: int = CORES, entry_only: bool = False

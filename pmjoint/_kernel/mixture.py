@@ -11,18 +11,19 @@ height and curvature of f at mode m. Its tails fall as a power, which keeps the 
 
 from numba.extending import register_jitable
 
-from .._model.slots import FIRST, LOADING, OFFSET, VALUE, WEIGHT
+from .._model.slots import CURVED, FIRST, LOADING, OFFSET, VALUE, WEIGHT
 from .._simd.compilation import routine
-from .._simd.lanes import Lanes, Table, any_lane, exp, lanes, log, part, where
+from .._simd.lanes import Lanes, Table, any_lane, exp, lanes, log, part, sqrt, where
 from .._simd.matrices import cholesky, fill, inverse_root, sandwich, solve
 from .._typing import Ints
-from .layout import HIGH, LOW, ROBUST, Work
+from .layout import HIGH, KIND, LOW, ROBUST, Work
 from .placement import ascend, expand_at_mode
 
 MODES = 6  # the most that are kept for a unit
 _NONE = -1e300  # the height of a mode that is not there
 _NEGLIGIBLE = 12.0  # a mode this far below the highest adds under 1e-3, even if 100 times as wide
 _SHOULDER = 6.0
+_REACH = 2.5  # sds
 _TOLERANCE = 1e-3
 
 
@@ -115,12 +116,26 @@ def _fit_value(work: Work, q: int, row: Table, centre: Table, precision: Table) 
 
 
 @routine
+def _step_along(work: Work, q: int, row: Table, peak: Table, sds: float) -> None:
+    """Set `work.mode` to where a row's predictor is some sds from the Gaussian part's `peak`."""
+    factor, gain = work.scratch, part(work.scratch, q * q, 1)
+    for i in range(q * q):
+        factor[i] = work.precision[i]
+    for a in range(q):
+        gain[a] = row[LOADING + a]
+    cholesky(factor, q)
+    scale = sds / sqrt(solve(factor, gain, q) + 1e-300)
+    for a in range(q):
+        work.mode[a] = peak[a] + scale * gain[a]
+
+
+@routine
 def find_other_modes(work: Work, q: int, first: Ints, groups: Ints, modes: Table) -> int:
     """Search on from the mode in `work`, and return the most modes that any lane has.
 
     The starts are the peak without the robust values, and for each value that the first mode
-    takes for an outlier, its own fit: alone, and beside the other values. `work.mode` is left at
-    the highest mode.
+    takes for an outlier, its own fit: alone, and beside the other values. A curve adds a start on
+    each side of that peak, along each of its predictors. `work.mode` is left at the highest mode.
     """
     size, slots = record_size(q), LOADING + q
     local = part(modes, (MODES + 2) * size, 1)
@@ -146,7 +161,8 @@ def find_other_modes(work: Work, q: int, first: Ints, groups: Ints, modes: Table
     solve(work.scratch, peak, q)
     for a in range(q):
         work.mode[a] = peak[a]
-    _try_start(work, q, first, groups, lanes(1.0), slack, modes)
+    if any_lane(slack > _NEGLIGIBLE):
+        _try_start(work, q, first, groups, lanes(1.0), slack, modes)
 
     number = 1.0
     while any_lane(outliers > number - 0.5):
@@ -163,6 +179,16 @@ def find_other_modes(work: Work, q: int, first: Ints, groups: Ints, modes: Table
         _fit_value(work, q, row, part(local, 1, 1), part(local, 1 + q, q))
         _try_start(work, q, first, groups, outliers > number - 0.5, slack, modes)
         number += 1.0
+
+    for g in range(len(groups)):
+        if groups[g, KIND] == CURVED and groups[g, HIGH] and first[g + 1] > first[g]:
+            for side in (-_REACH, _REACH):
+                _step_along(work, q, part(work.rows, first[g] * slots, 1), peak, side)
+                # Only a start that is well above the first mode's normal can lead to another.
+                fall = 0.5 * _squared_distance(local, work.mode, q)
+                _try_start(
+                    work, q, first, groups, lanes(1.0), min(0.7 * fall - 0.5, _NEGLIGIBLE), modes
+                )
 
     count = 1
     for m in range(1, MODES):

@@ -1,11 +1,12 @@
 """The sum over the nodes, and the means taken under it."""
 
-from .._model.slots import EXPOSURE, FIRST, FORECAST, SECOND, WEIGHT
+from .._model.slots import CURVED, EXPOSURE, FIRST, FORECAST, SECOND, WEIGHT
 from .._simd.compilation import routine
 from .._simd.lanes import Lanes, Table, exp, lanes, log, part, where
 from .._simd.matrices import fill, sandwich
 from .._simd.special import LOG_ROOT_TWO_PI
 from .._typing import Ints
+from .curved import curved_terms
 from .layout import DENSITY, GRADIENT, KIND, POINTS_GRADIENT, Work
 from .placement import density
 
@@ -50,10 +51,12 @@ def sum_nodes(
     at_node = work.at_node
     expected = work.expected
     moments = work.moments
-    exposures = count = last = 0
+    exposures = families = count = last = 0
     while last < len(groups) and groups[last, KIND] < FORECAST:
         if groups[last, KIND] == EXPOSURE:
             exposures = first[last + 1]
+        if groups[last, KIND] < CURVED:
+            families = first[last + 1]
         last += 1
         count = first[last]
     fill(expected, count * (3 + q), 0.0)
@@ -81,11 +84,13 @@ def sum_nodes(
                 value += u
             at_node[j, 0] = u
         for g in range(last):
-            for j in range(max(first[g], exposures), first[g + 1]):
+            for j in range(max(first[g], exposures), min(first[g + 1], families)):
                 term, at_node[j, 0], _, at_node[j, 1], at_node[j, 2] = density(
                     rows, j, groups[g, DENSITY], at_node[j, 0], rows[j, FIRST], rows[j, SECOND]
                 )
                 value += term
+        if work.operations:
+            value += curved_terms(work, first, groups, 0.0)
         shares[k] = value
         # The sums are kept relative to the largest node so far.
         ratio = exp(-abs(value - largest))
@@ -100,7 +105,7 @@ def sum_nodes(
             expected[j, 3] = keep * expected[j, 3] + weighted * z0
             if r > 1:
                 expected[j, 4] = keep * expected[j, 4] + weighted * z1
-        for j in range(exposures, count):
+        for j in range(exposures, families):
             for c in range(1, 3):
                 expected[j, c] = keep * expected[j, c] + share * at_node[j, c]
         for a in range(r):

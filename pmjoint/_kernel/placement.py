@@ -1,6 +1,7 @@
 """Where the nodes go: the integrand's mode, its curvature, and the directions that need nodes."""
 
 from .._model.slots import (
+    CURVED,
     EVENT,
     EXPOSURE,
     EXTRA,
@@ -16,10 +17,10 @@ from .._simd.compilation import routine
 from .._simd.lanes import Lanes, Table, any_lane, call_density, exp, lanes, log, part, sqrt, where
 from .._simd.matrices import cholesky, fill, inverse_root, solve
 from .._typing import Ints
-from .layout import GUIDE, HIGH, KIND, LOW, Work
+from .curved import add_curves
+from .layout import GUIDE, HIGH, KIND, LOW, STEEP, Work
 
 MAX_NEWTON_STEPS = 200
-_STEEP = 1e4  # expected events at one time node, which no plausible b comes near
 
 
 @routine
@@ -56,7 +57,7 @@ def expand_at_mode(
         value += 0.5 * b[a] * (total + work.shift[a])
     for g in range(len(groups)):
         kind, low, high = groups[g, KIND], groups[g, LOW], groups[g, HIGH]
-        if kind >= FORECAST:
+        if kind >= CURVED:
             break
         for j in range(first[g], first[g + 1]):
             u = rows[j, OFFSET]
@@ -65,10 +66,10 @@ def expand_at_mode(
             if kind == EXPOSURE:
                 curve = rows[j, WEIGHT] * exp(u)
                 term = slope = -curve
-                if any_lane(curve > _STEEP):
+                if any_lane(curve > STEEP):
                     # Go on as a parabola, lest Newton crawl down the exponential or lose P in it.
-                    past = where(curve > _STEEP, u + log(rows[j, WEIGHT] / _STEEP + 1e-300), 0.0)
-                    curve = min(curve, _STEEP)
+                    past = where(curve > STEEP, u + log(rows[j, WEIGHT] / STEEP + 1e-300), 0.0)
+                    curve = min(curve, STEEP)
                     term, slope = -curve * (1.0 + past + 0.5 * past * past), -curve * (1.0 + past)
             else:
                 term, slope, curve, _, _ = density(
@@ -81,6 +82,8 @@ def expand_at_mode(
                 scaled = curve * rows[j, LOADING + a]
                 for c in range(low, a + 1):
                     hessian[a, c] += scaled * rows[j, LOADING + c]
+    if work.operations:
+        value += add_curves(work, q, first, groups, gradient, hessian)
     return value
 
 
@@ -161,12 +164,13 @@ def _reflect(matrix: Table, count: int, normal: Table, start: int, q: int) -> No
 
 
 @routine
-def rotate(work: Work, q: int, count: int, directions: int) -> None:
+def rotate(work: Work, q: int, count: int, directions: int, outer: Ints) -> None:
     """Turn z so that its first `directions` axes are those in which it is least normal.
 
     They are the leading eigenvectors of the sum of -g'' |s|^2 s s' over `count` rows, which
     measures the fourth-order term. Power iteration finds each, and a reflection moves it to its
     axis. If the rows span no more directions than that, the other axes are exactly normal.
+    Before those come the axes that alone move the `outer` effects.
     """
     s, matrix = work.s, work.scratch
     vector, product = part(matrix, q * q, 1), part(matrix, q * q + q, 1)
@@ -194,6 +198,12 @@ def rotate(work: Work, q: int, count: int, directions: int) -> None:
             norm = 1.0 / sqrt(norm)
             for a in range(d, q):
                 vector[a] = product[a] * norm
+        if d < len(outer):
+            norm = 1e-300
+            for a in range(d, q):
+                norm += work.basis[outer[d], a] * work.basis[outer[d], a]
+            for a in range(d, q):
+                vector[a] = work.basis[outer[d], a] / sqrt(norm)
         vector[d] += where(vector[d] < 0.0, -1.0, 1.0)
         norm = 0.0
         for a in range(d, q):

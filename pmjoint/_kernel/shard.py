@@ -1,7 +1,8 @@
 """The likelihood of a run of subjects, from the integrals of their units.
 
 Most subjects are one unit. An event of unknown cause or time is a weighted sum of units, one for
-each possibility. Delayed entry divides by one more, the probability of surviving to enter.
+each possibility, and so are latent classes. Delayed entry divides by the probability of surviving
+to enter. Classes' weights are odds, so that divisor has their sum in it too.
 """
 
 from collections.abc import Callable
@@ -26,8 +27,9 @@ class Shard:
     blocks: Blocks
     subject: Ints  # of each unit, in order
     log_weight: Floats  # of each unit
-    entry: Blocks | None
-    entrants: Ints
+    entry: "Shard | None" = None  # of the `entrants`
+    entrants: Ints | None = None
+    classes: int = 1  # each history has a unit for each
 
     @cached_property
     def _starts(self) -> Ints:
@@ -64,7 +66,7 @@ class Shard:
         """Return the log of each subject's probability of surviving to enter."""
         result = np.zeros(self.size)
         if self.entry is not None:
-            result[self.entrants] = self.entry.gather(self.entry.run(params, nodes)[0])
+            result[self.entrants] = self.entry.log_integrals(params, nodes)
         return result
 
     def conditional(self, params: Floats, effects: Floats) -> Floats:
@@ -96,10 +98,8 @@ class Shard:
         """Return the part of `gradient` that corrects for delayed entry."""
         if self.entry is None:
             return 0.0, np.zeros(len(params)), _ONE_NODE
-        task, extra = _gradient_task(nodes, not nodes.tolerance)
-        values, gradient, more = self.entry.run(params, nodes, task, None, extra)
-        by_nodes = more.sum(axis=(0, 2)) if len(more) else _ONE_NODE
-        return -self.entry.total(values), -gradient, -by_nodes
+        total, gradient, by_nodes = self.entry.gradient(params, nodes)
+        return -total, -gradient, -by_nodes
 
     @cached_property
     def _cells(self) -> Ints:
@@ -130,6 +130,11 @@ class Shard:
         """Return each node's share of each subject's integral, shape (subjects, nodes)."""
         values, _, shares = self.blocks.run(params, nodes, SHARES, extra=len(nodes.log_weights))
         return self._average(values, shares)
+
+    def class_shares(self, params: Floats, nodes: Nodes) -> Floats:
+        """Return each latent class's share of each subject's integral."""
+        shares = self._combine(self.blocks.run(params, nodes)[0])[1].reshape(-1, self.classes)
+        return np.add.reduceat(shares, self._starts // self.classes)
 
     def posterior(self, params: Floats, nodes: Nodes) -> tuple[Floats, Floats]:
         """Return each node's share of its subject's integral (units, nodes), and its b."""

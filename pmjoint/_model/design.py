@@ -4,15 +4,16 @@ It turns any cohort's (subject, time) pairs into rows. It holds no subject's dat
 can predict without any.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import count, repeat
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from .._data import columns as col
-from .._data.cohort import Cohort
+from .._data.cohort import LATENT_CLASS, Cohort
 from .._data.events import among
 from .._data.names import Names
 from .._data.outcomes import Outcomes
@@ -22,23 +23,29 @@ from .._formula.breaks import find_breaks
 from .._formula.formula import Counts, Formula
 from .._formula.time_checks import find_clocks
 from .._quadrature.time import Breaks, time_rule
+from .._spec.effects import LatentClasses
 from .._spec.hazard import Hazard
 from .._spec.marker import Marker
 from .._terms.associations import Link
 from .._terms.parameters import Coordinate, Layout
 from .._typing import Bools, Floats, Ints
 from . import slots
+from .classes import Membership, even_classes, learn_membership
 from .clock import Clock
-from .coefficients import has_frailty
+from .coefficients import Sources, has_frailty
 from .courses import Courses
 from .effects.base import Effects
+from .effects.extended import ExtendedEffects
 from .effects.kinds import create_effects
 from .graph import STUDY_CLOCK, Graph, RiskSet
+from .groups import Group
 from .hazard import HazardModel, hazard_formulas
 from .hazard_learning import HazardLearner
+from .horseshoe import Horseshoe, describe_horseshoes
 from .marker import MarkerModel, learn_marker
 from .measurement import Values
 from .outcomes import find_hidden, read_outcomes, with_last_seen
+from .predictor import Predictor
 from .rows import Rows, Term
 from .scales import FRAILTY_SCALES, EffectScales
 from .specification import Specification
@@ -54,11 +61,14 @@ class Design:
     state: dict[str, Any]  # all that was learned, as plain values and arrays
     specification: Specification
     layout: Layout
-    markers: dict[str, MarkerModel]
+    sources: Sources
     causes: dict[str, HazardModel]
     graph: Graph
+    membership: Membership | None
+    horseshoes: list[Horseshoe]
     effects: Effects
     coordinates: list[tuple[str, str]]  # the variable and the row that name each one
+    n_regression: int  # the parameters before those of the effects' distribution
 
     @classmethod
     def learn(
@@ -66,35 +76,31 @@ class Design:
         study: StudyData,
         specification: Specification,
         population: str,
+        priors: Mapping[Any, Any],
     ) -> Self:
-        markers, hazards, _ = specification
+        markers, hazards, kind = specification
         cohort, entry, end = study.cohort, study.entry, study.end
-        clock, (graph, frailties) = (
-            Clock.learn(population, entry, end),
-            _structure(cohort.names, hazards),
-        )
+        clock = Clock.learn(population, entry, end)
+        graph, frailties = _structure(cohort.names, hazards)
+        if isinstance(kind, LatentClasses):
+            cohort = cohort.in_classes(even_classes(study.status, end, kind.k), kind.k)
         state: dict[str, Any] = {
             "clock": clock._asdict(),
             "subjects": len(end),
             "censored": int(among(study.status, cohort.names.censored).sum()),
             "markers": {name: learn_marker(name, m, cohort, end) for name, m in markers.items()},
         }
-        models = _markers(markers, state, Layout())
+        state["horseshoes"] = describe_horseshoes(priors)
+        if isinstance(kind, LatentClasses):
+            state["membership"] = learn_membership(kind, cohort, entry)
+        sources = _sources(markers, frailties, state, Layout(), repeat(None))
         visits = {
-            graph.kind_of(k): models[h.visits].read(cohort)[:2]
+            graph.kind_of(k): sources.markers[h.visits].read(cohort)[:2]
             for k, h in hazards.items()
             if h.visits
         }
         outcomes = read_outcomes(cohort, graph, entry, end, visits)
-        learner = HazardLearner(
-            cohort,
-            outcomes,
-            Courses(graph, outcomes),
-            graph,
-            models,
-            _places(frailties, models),
-            clock,
-        )
+        learner = HazardLearner(cohort, outcomes, Courses(graph, outcomes), graph, sources, clock)
         state["hidden"] = find_hidden(cohort, graph, outcomes)
         state["unknown"] = int((outcomes.cause == len(graph.statuses)).sum())
         state["causes"] = {name: learner.learn(name, spec) for name, spec in hazards.items()}
@@ -109,6 +115,11 @@ class Design:
     def _refuse_outcomes_as_covariates(self) -> None:
         names = self.names
         used = {column for formula in self.predictors for column in formula.columns}
+        if self.membership is not None and LATENT_CLASS not in used:
+            raise SpecificationError(
+                f"No formula has the factor {LATENT_CLASS}, so the classes would not differ. "
+                f"Write, say, 'y ~ t * {LATENT_CLASS}', or give a hazard strata={LATENT_CLASS!r}."
+            )
         if outcome := used & {names.follow_up, names.status, names.event_after, names.last_seen}:
             raise SpecificationError(
                 f"Column {few(outcome)} is the outcome, so it cannot be a covariate. For an effect "
@@ -124,12 +135,13 @@ class Design:
     @property
     def predictors(self) -> list[Formula]:
         """Every formula of covariates."""
-        in_markers = [f for m in self.markers.values() for f in m.parts]
-        return in_markers + [f for c in self.causes.values() for f in c.formulas.values()]
+        in_markers = [f for p in self.sources.predictors.values() for f in p.parts]
+        others = [part for part in self._parts if not isinstance(part, Predictor)]
+        return in_markers + [f for each in others for f in each.formulas.values()]
 
     @property
-    def _parts(self) -> list[MarkerModel | HazardModel]:
-        return [*self.markers.values(), *self.causes.values()]
+    def _parts(self) -> list[Predictor | HazardModel | Membership]:
+        return [*_regressions(self.sources, self.causes), *filter(None, [self.membership])]
 
     @classmethod
     def create(
@@ -137,41 +149,85 @@ class Design:
         names: Names,
         state: dict[str, Any],
         specification: Specification,
+        new_groups: bool = False,
     ) -> Self:
+        """With `new_groups`, b also has an effect for each group that the fit has not seen."""
         (markers, hazards, kind), layout = specification, Layout()
-        models = _markers(markers, state, layout)
         graph, frailties = _structure(names, hazards)
-        places, clock = _places(frailties, models), Clock(**state["clock"])
+        learned = [s for m in state["markers"].values() for s in (m, m.get("second")) if s]
+        q = sum(len(s["sizes"]) for s in learned) + len(frailties)
+        places = count(q) if new_groups else repeat(None)
+        sources, clock = (
+            _sources(markers, frailties, state, layout, places),
+            Clock(**state["clock"]),
+        )
         causes = {
             name: HazardModel.create(
-                name, spec, state["causes"][name], layout, models, places, clock
+                name, spec, state["causes"][name], layout, sources, clock, places
             )
             for name, spec in hazards.items()
         }
-        labels = [f"{m.name}:{x}" for m in models.values() for x in m.formulas["random"].labels]
-        owners: list[str | None] = [m.name for m in models.values() for _ in m.effects]
-        labels += [f"{name}:frailty" for name in frailties]
-        if not bool(models) <= len(labels) <= MAX_EFFECTS:
-            raise SpecificationError(
-                f"A joint model takes 1 to {MAX_EFFECTS} random effects, not {len(labels)}."
-            )
-        scales = [marker.effect_scales for marker in models.values()] + [FRAILTY_SCALES] * len(
-            frailties
-        )
-        effects = create_effects(
-            kind, labels, EffectScales.join(scales), owners + [None] * len(frailties)
-        )
+        membership, horseshoes = None, []
+        if isinstance(kind, LatentClasses):
+            membership = Membership.create(kind, state["membership"], layout)
+        free = np.concatenate([p.coef for p in _regressions(sources, causes)])
+        for i, each in enumerate(state.get("horseshoes", [])):
+            horseshoes.append(Horseshoe.create(f"horseshoe{i or ''}", each, layout, free))
+            free = np.setdiff1d(free, horseshoes[-1].shrunk)
+        effects = _effects(kind, sources, may_be_none=not markers or membership is not None)
         coordinates = [(v.name, row) for v in layout.variables.values() for row in v.rows]
+        head = len(coordinates)
         coordinates += effects.add_to(layout)
         if len(layout.rows) > MAX_PARAMETERS:
             raise SpecificationError(
                 f"The model has {len(layout.rows):,} parameters. The limit is {MAX_PARAMETERS:,}."
             )
-        return cls(names, state, specification, layout, models, causes, graph, effects, coordinates)
+        if new_groups:
+            sds = [g.sd for p in _regressions(sources, causes) for g in p.groups]
+            effects = ExtendedEffects.of(effects, [layout.rows[i] for i in sds], sorted(sds))
+        parts = sources, causes, graph, membership, horseshoes, effects
+        return cls(names, state, specification, layout, *parts, coordinates, head)
 
     def with_normal_effects(self) -> Self:
         return self.create(
             self.names, self.state, self.specification._replace(random_effects="normal")
+        )
+
+    def for_cohort(self, cohort: Cohort) -> Self:
+        """Return the design with which to predict for these subjects, whose groups may be new."""
+        if all((group.codes(cohort) >= 0).all() for group in self.groups):
+            return self
+        return self.create(self.names, self.state, self.specification, new_groups=True)
+
+    def labelled(self, cohort: Cohort) -> Cohort:
+        """Give every subject the first latent class, if any, so that formulas can read it."""
+        if self.membership is None:
+            return cohort
+        return cohort.in_classes(np.zeros(len(cohort), np.intp), self.membership.k)
+
+    @property
+    def markers(self) -> dict[str, MarkerModel]:
+        return self.sources.markers
+
+    @property
+    def groups(self) -> list[Group]:
+        return [g for p in _regressions(self.sources, self.causes) for g in p.groups]
+
+    @property
+    def has_curved_hazards(self) -> bool:
+        return any(cause.curves for cause in self.causes.values())
+
+    @property
+    def scale_effects(self) -> Ints:
+        """The places in b of the effects on a marker's log sigma."""
+        scales = [m.second for m in self.markers.values() if m.has_scale and m.second]
+        return np.array([d for each in scales for d in each.effects], np.intp)
+
+    @property
+    def may_have_modes(self) -> bool:
+        """Whether a subject's integrand may be far from log-concave."""
+        return self.has_curved_hazards or any(
+            m.family.is_robust or m.is_curved for m in self.markers.values()
         )
 
     @property
@@ -186,19 +242,19 @@ class Design:
     def columns(self) -> set[str]:
         """The names of all the columns that the model reads."""
         used = {name for part in self._parts for f in part.formulas.values() for name in f.columns}
-        return used | self.names.columns
-
-    @property
-    def n_regression(self) -> int:
-        """The number of parameters before those of the effects' distribution."""
-        return len(self.coordinates) - len(self.effects.priors())
+        return used | self.names.columns | {group.column for group in self.groups}
 
     @cached_property
     def directions(self) -> int:
         """A bound on the directions of b that need nodes, whatever the subjects."""
-        linked = {c.link.marker for k in self.causes.values() for c in k.coefficients if c.link}
-        needed = [m for k, m in self.markers.items() if k in linked or not m.is_exact]
-        return sum(len(m.effects) for m in needed) + self.effects.owners.count(None)
+        linked = {s.link.marker for cause in self.causes.values() for s in cause.sources}
+        needed = [
+            p
+            for m in self.markers.values()
+            for p in m.predictors
+            if p.name in linked or not m.is_exact
+        ]
+        return sum(len(p.effects) for p in needed) + self.effects.owners.count(None)
 
     @property
     def hidden(self) -> list[int]:
@@ -239,13 +295,31 @@ class Design:
         """Give the default priors of the parameters before those of the effects."""
         duration = self.clock.duration
         priors = [prior for marker in self.markers.values() for prior in marker.priors(duration)]
-        return priors + [prior for cause in self.causes.values() for prior in cause.priors()]
+        priors += [prior for cause in self.causes.values() for prior in cause.priors()]
+        priors += self.membership.priors() if self.membership else []
+        for each in self.horseshoes:
+            events = [
+                c.state["count"] for c in self.causes.values() if np.isin(c.coef, each.shrunk).any()
+            ]
+            priors = each.apply(priors, max(min([*events, self.state["subjects"]]), 1))
+        return priors
+
+    @property
+    def prior_scales(self) -> dict[int, bool]:
+        """The parameters that only priors read, and whether each penalises a maximum likelihood."""
+        flexible = [c for c in self.causes.values() if c.baseline.default_knots]
+        scales = {int(at[-1]): c.baseline.is_penalised for c in flexible for at in c.baseline_index}
+        scales |= {int(i): False for each in self.horseshoes for i in (*each.scales, each.overall)}
+        return scales | {group.sd: True for group in self.groups}
 
     @property
     def baseline_coefficients(self) -> Ints:
-        """The positions of splines' and steps' coefficients, and of their smoothing scales."""
+        """Where the seldom reported are: splines, steps, groups and horseshoes' scales."""
         flexible = [
             c.baseline_index.ravel() for c in self.causes.values() if c.baseline.default_knots
+        ]
+        flexible += [g.positions for g in self.groups] + [
+            np.r_[h.scales, h.overall] for h in self.horseshoes
         ]
         return np.concatenate([np.empty(0, np.intp), *flexible])
 
@@ -260,7 +334,8 @@ class Design:
             raise SpecificationError(f"This call is about {what}, and the model has none.")
 
     def refuse_unidentified(self) -> None:
-        problems = [problem for part in self._parts for problem in part.state["problems"]]
+        own: list[Any] = [*self.markers.values(), *self.causes.values(), self.membership]
+        problems = [problem for part in filter(None, own) for problem in part.state["problems"]]
         states = [f.state for part in self._parts for f in part.formulas.values()]
         lone = {
             k for s in states for k, levels in s["levels"].items() if levels and len(levels) < 2
@@ -272,13 +347,7 @@ class Design:
     def vector(self, params: Mapping[str, Any]) -> Floats:
         """Check and order a user's parameters. The likelihood needs no smoothing scales."""
         priors, rows = self.priors(), self.layout.rows
-        smoothing = [
-            at[-1]
-            for c in self.causes.values()
-            if c.baseline.default_knots
-            for at in c.baseline_index
-        ]
-        values = self.layout.vector(params, smoothing)
+        values = self.layout.vector(params, list(self.prior_scales))
         for i, prior in enumerate(priors):
             value = sum(values[j] * w for j, w in (prior.combination or {i: 1.0}).items())
             if not prior.lower < value < prior.upper:
@@ -307,18 +376,11 @@ class Design:
 
         @cache
         def follow(link: Link) -> Floats:
-            path = Trajectory(self.markers[link.marker], cohort, self.horizon)
+            path = Trajectory(self.sources.predictors[link.marker], cohort, self.horizon)
             return path.rows(link, subject, time)
 
         at = time if clock is None else None if clock is False else clock
-        return [
-            Rows(
-                slots.EXPOSURE,
-                subject,
-                tuple(cause.terms(cohort, subject, time, at, counts, follow)),
-            )
-            for cause in self.select(which)
-        ]
+        return [c.rows(cohort, subject, time, at, counts, follow) for c in self.select(which)]
 
     def select(self, which: Sequence[int] | None) -> list[HazardModel]:
         causes = list(self.causes.values())
@@ -327,7 +389,7 @@ class Design:
     def weighted(self, rows: list[Rows], weight: Floats, unit: Ints, kind: int) -> list[Rows]:
         """Give the causes' rows their weights, units and kind."""
         term = Term(slots.WEIGHT, weight, self.layout.one, self.layout.one)
-        return [Rows(kind, unit, (*each.terms, term)) for each in rows]
+        return [each.plus(term, kind=kind, unit=unit) for each in rows]
 
     def breaks(
         self, cohort: Cohort, nodes: int, risk_set: RiskSet | None, *more: tuple[Ints, Floats]
@@ -344,9 +406,10 @@ class Design:
             at_knots = soft or (each.is_recurrent and each.clock == STUDY_CLOCK)
             for cause in self.select(each.hazards):
                 lagged += [(formula, 0.0) for formula in cause.formulas.values()]
-                lagged += [
-                    (f, link.lag) for link in cause.links for f in self.markers[link.marker].parts
-                ]
+                for link in cause.links:
+                    lagged += [
+                        (f, lag) for f in cause.predictors[link.marker].parts for lag in link.lags
+                    ]
                 baseline = cause.baseline
                 if (risk_set or each.clock == STUDY_CLOCK) and (
                     baseline.has_jumps or (at_knots and baseline.knots)
@@ -371,6 +434,12 @@ class Design:
         return time_rule(subject, start, end, breaks, nodes, self.horizon, singular, closed, origin)
 
 
+def _regressions(
+    sources: Sources, causes: Mapping[str, HazardModel]
+) -> list[Predictor | HazardModel]:
+    return [*sources.predictors.values(), *causes.values()]
+
+
 def _structure(names: Names, hazards: Mapping[str, Hazard]) -> tuple[Graph, list[str]]:
     """Return the graph of states, and the hazards that have frailties."""
     terms = {name: hazard_formulas(spec)["terms"] for name, spec in hazards.items()}
@@ -378,17 +447,31 @@ def _structure(names: Names, hazards: Mapping[str, Hazard]) -> tuple[Graph, list
     return graph, [name for name, formula in terms.items() if has_frailty(name, formula)]
 
 
-def _places(frailties: list[str], markers: dict[str, MarkerModel]) -> dict[str, int]:
-    """Put the frailties in b, after the markers' effects."""
-    start = sum(len(marker.effects) for marker in markers.values())
-    return {name: start + j for j, name in enumerate(frailties)}
-
-
-def _markers(
-    specs: Mapping[str, Marker], state: dict[str, Any], layout: Layout
-) -> dict[str, MarkerModel]:
+def _sources(
+    specs: Mapping[str, Marker],
+    frailties: list[str],
+    state: dict[str, Any],
+    layout: Layout,
+    places: Iterator[int | None],
+) -> Sources:
+    """Add the markers to `layout`. In b, the frailties follow their effects."""
     models, q = {}, 0
     for name, spec in specs.items():
-        models[name] = MarkerModel.create(name, spec, state["markers"][name], layout, q)
-        q = models[name].effects.stop
-    return models
+        models[name] = MarkerModel.create(name, spec, state["markers"][name], layout, q, places)
+        q = models[name].predictors[-1].effects.stop
+    return Sources(models, {name: q + j for j, name in enumerate(frailties)})
+
+
+def _effects(kind: Any, sources: Sources, may_be_none: bool) -> Effects:
+    predictors = sources.predictors.values()
+    labels = [f"{p.name}:{x}" for p in predictors for x in p.formulas["random"].labels]
+    labels += [f"{name}:frailty" for name in sources.frailties]
+    if len(labels) > MAX_EFFECTS or not (labels or may_be_none):
+        raise SpecificationError(
+            f"A joint model takes 1 to {MAX_EFFECTS} random effects, not {len(labels)}."
+        )
+    owners = [m.name for m in sources.markers.values() for p in m.predictors for _ in p.effects]
+    scales = [p.effect_scales for p in predictors] + [FRAILTY_SCALES] * len(sources.frailties)
+    return create_effects(
+        kind, labels, EffectScales.join(scales), [*owners, *[None] * len(sources.frailties)]
+    )

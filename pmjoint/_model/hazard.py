@@ -1,30 +1,46 @@
 """One hazard's submodel: the rows of its log hazard, and its priors."""
 
-from collections.abc import Callable
+import ast
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
 from .._data.cohort import Cohort
 from .._formula.formula import Counts, Formula
 from .._formula.parsing import parse
 from .._spec.hazard import Hazard
-from .._terms.associations import ASSOCIATIONS, Link
+from .._terms.associations import Link
 from .._terms.baselines import BASELINES, Baseline
 from .._terms.parameters import WIDE, Centring, Coordinate, Layout
 from .._typing import Floats, Ints
 from . import slots
 from .clock import Clock
-from .coefficients import FRAILTY, Coefficient, read_coefficients
-from .marker import MarkerModel
-from .rows import Rows, Term
+from .coefficients import (
+    Coefficient,
+    Source,
+    Sources,
+    curved_factors,
+    read_coefficients,
+    special_functions,
+)
+from .curves import Compiler
+from .groups import Group, split_groups
+from .predictor import Predictor
+from .program import Program, Value
+from .rows import Curve, Rows, Term
+
+_BETWEEN_GROUPS = 0.4  # a large sd of log hazards, so that its prior is half-normal with sd 1
 
 
 def hazard_formulas(spec: Hazard) -> dict[str, Formula]:
-    text = str(spec.formula).strip().removeprefix("~").strip() or "1"
+    text = split_groups(str(spec.formula))[0].strip().removeprefix("~").strip() or "1"
     # The baseline is the intercept, so factors are always coded against one.
-    formulas = {"terms": Formula.read(parse(f"{text} + 1"), [*ASSOCIATIONS, FRAILTY])}
+    formulas = {"terms": Formula.read(parse(f"{text} + 1"), special_functions())}
     if spec.strata is not None:
         formulas["strata"] = Formula.read(parse(f"0 + C(`{spec.strata}`)"))
     return formulas
@@ -44,13 +60,15 @@ class HazardModel:
     formulas: dict[str, Formula]
     state: dict[str, Any]
     layout: Layout
-    markers: dict[str, MarkerModel]
+    predictors: dict[str, Predictor]
     coefficients: list[Coefficient]
     coef: Ints  # their positions
     baseline: Baseline
     strata: list[Any]  # [None] if there are none
     baseline_index: Ints  # (strata, parameters): positions of the baselines' parameters
     frailty: int | None  # the place of its own in b
+    groups: list[Group]
+    curves: dict[str, tuple[ast.expr, dict[str, Source]]]  # see `Sources.in_curve`
 
     @classmethod
     def create(
@@ -59,13 +77,13 @@ class HazardModel:
         spec: Hazard,
         state: dict[str, Any],
         layout: Layout,
-        markers: dict[str, MarkerModel],
-        frailties: dict[str, int],
+        sources: Sources,
         clock: Clock,
+        places: Iterator[int | None],
     ) -> Self:
         """Add the cause's parameters to `layout`."""
         formulas = {k: f.restore(state["formulas"][k]) for k, f in hazard_formulas(spec).items()}
-        coefficients = read_coefficients(name, formulas["terms"], markers, frailties)
+        coefficients = read_coefficients(name, formulas["terms"], sources)
         coef = layout.add(f"{name}_coef", f"{name}_term", [c.label for c in coefficients])
         baseline = create_baseline(spec, state, clock)
         strata: list[Any] = [None]
@@ -84,19 +102,32 @@ class HazardModel:
             formulas,
             state,
             layout,
-            markers,
+            sources.predictors,
             coefficients,
             coef,
             baseline,
             strata,
             np.hstack(blocks),
-            frailties.get(name),
+            sources.frailties.get(name),
+            Group.create_all(name, state, layout, places),
+            {
+                x: sources.in_curve(x, formulas["terms"].special[x])
+                for x in curved_factors(formulas["terms"])
+            },
+        )
+
+    @property
+    def sources(self) -> list[Source]:
+        """Every association."""
+        linear = [Source(c.link, c.effect) for c in self.coefficients if c.link]
+        return list(
+            dict.fromkeys([*linear, *(s for _, own in self.curves.values() for s in own.values())])
         )
 
     @property
     def links(self) -> list[Link]:
         """The associations that follow a trajectory."""
-        return [c.link for c in self.coefficients if c.link and c.effect is None]
+        return [source.link for source in self.sources if source.effect is None]
 
     @property
     def stay(self) -> float:
@@ -123,7 +154,7 @@ class HazardModel:
             for column, factor in self.baseline.columns(time, at, self.layout)
         ]
 
-    def terms(
+    def rows(
         self,
         cohort: Cohort,
         subject: Ints,
@@ -131,36 +162,67 @@ class HazardModel:
         clock: Floats | None,
         counts: Counts | None,
         follow: Callable[[Link], Floats],
-    ) -> list[Term]:
-        """Describe the log hazard, with its baseline at `clock`, or else without it.
+    ) -> Rows:
+        """Return the log hazard, with its baseline at `clock`, or else without it.
 
         `follow` gives an association's rows [X, Z].
         """
-        design, one = (
-            self.formulas["terms"].rows(cohort, subject, time, True, counts),
-            self.layout.one,
-        )
-        terms = (
-            []
-            if clock is None
-            else self.baseline_terms(clock, self.strata_at(cohort, subject, time))
-        )
+        formula, one, ones = self.formulas["terms"], self.layout.one, np.ones(len(time))
+        frame = formula.frame(cohort, subject, time, True, counts)
+        design, terms = formula.evaluate(frame, cohort.ids[subject]), []
+        if clock is not None:
+            terms += self.baseline_terms(clock, self.strata_at(cohort, subject, time))
         if self.frailty is not None:
-            terms.append(Term(slots.LOADING + self.frailty, np.ones(len(time)), one, one))
-        for position, (_, j, link, effect) in zip(self.coef, self.coefficients, strict=True):
-            if link is None or effect is not None:
-                slot = slots.OFFSET if effect is None else slots.LOADING + effect
-                terms.append(Term(slot, design[:, j], position, self.layout.one))
-                continue
-            terms += self.markers[link.marker].predictor(
-                follow(link) * design[:, j, None], position
+            terms.append(Term(slots.LOADING + self.frailty, ones, one, one))
+        terms += [term for group in self.groups for term in group.terms(cohort, subject, ones, one)]
+
+        def times(source: Source, column: Floats, factor: int) -> list[Term]:
+            if source.effect is not None:
+                return [Term(slots.LOADING + source.effect, column, factor, one)]
+            rows = follow(source.link) * column[:, None]
+            return self.predictors[source.link.marker].terms(cohort, subject, rows, factor)
+
+        for position, c in zip(self.coef, self.coefficients, strict=True):
+            if c.link is not None:
+                terms += times(Source(c.link, c.effect), design[:, c.column], position)
+            elif c.is_plain:
+                terms.append(Term(slots.OFFSET, design[:, c.column], position, one))
+        curve = self.curve(frame, design, lambda source: times(source, ones, one))
+        return Rows(slots.EXPOSURE, subject, tuple(terms), curve=curve)
+
+    def curve(
+        self, frame: pd.DataFrame, design: Floats, read: Callable[[Source], list[Term]]
+    ) -> Curve | None:
+        """Return the sum of the curved terms. `read` describes an association."""
+        if not self.curves:
+            return None
+        program, one, formula = Program(), self.layout.one, self.formulas["terms"]
+        association = cache(lambda source: program.input(read(source)))
+
+        def data(column: Floats, factor: int = one) -> Value:
+            return program.input([Term(slots.OFFSET, column, factor, one)])
+
+        @cache
+        def factor(text: str, key: Any) -> Value:
+            (tree, sources), state = self.curves[text], formula.state["curves"][text]
+            compiler = Compiler(
+                formula.evaluator(frame), state, lambda x: association(sources[x]), data
             )
-        return terms
+            return compiler.column(tree, key)
+
+        products = [
+            math.prod(
+                (factor(*each) for each in c.curve), start=data(design[:, c.column], position)
+            )
+            for position, c in zip(self.coef, self.coefficients, strict=True)
+            if c.curve
+        ]
+        return Curve.of(program, sum(products[1:], products[0]))
 
     def centring(self) -> list[Centring]:
         found, strata = [], len(self.strata)
         plain = [
-            position for position, c in zip(self.coef, self.coefficients, strict=True) if not c.link
+            position for position, c in zip(self.coef, self.coefficients, strict=True) if c.is_plain
         ]
         for each in self.state["centring"]:
             link = self.coefficients[each["term"]].link
@@ -168,7 +230,7 @@ class HazardModel:
             shifts = dict(zip(plain, each["shares"][strata:], strict=True))
             for at, share in zip(self.baseline_index, each["shares"], strict=False):
                 shifts |= dict.fromkeys(self.baseline.constant(at), share)
-            mean = dict(zip(self.markers[link.marker].coef, each["row"], strict=True))
+            mean = dict(zip(self.predictors[link.marker].coef, each["row"], strict=True))
             found.append(Centring(self.coef[each["term"]], mean, shifts))
         return found
 
@@ -192,7 +254,8 @@ class HazardModel:
             )
             for position, prior in zip(at, [level, *self.baseline.shape_priors(at)], strict=True):
                 priors[position] = self._of_typical_curve(prior, at)
-        return [priors[position] for position in sorted(priors)]
+        of_groups = [prior for group in self.groups for prior in group.priors(_BETWEEN_GROUPS)]
+        return [priors[position] for position in sorted(priors)] + of_groups
 
     def _of_typical_curve(self, prior: Coordinate, at: Ints) -> Coordinate:
         """Restate a prior of the baseline as one of the baseline plus the terms' mean curves."""

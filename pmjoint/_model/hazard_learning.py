@@ -1,5 +1,6 @@
 """What a hazard takes from the study: encodings, knots, and scales for its priors."""
 
+import ast
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,18 +12,20 @@ from .._data.episodes import Episodes
 from .._data.outcomes import Outcomes
 from .._errors import SpecificationError, few
 from .._formula.formula import Counts, Formula
+from .._formula.language import called
 from .._formula.time_checks import refuse_single_moments
 from .._ragged import sort_keys
 from .._spec.hazard import Hazard
 from .._terms.baselines import BASELINES, Baseline
 from .._typing import Bools, Floats, Ints
 from .clock import Clock
-from .coefficients import read_coefficients
+from .coefficients import Sources, curved_factors, read_coefficients, special_functions
 from .courses import Courses
+from .curves import columns_of, learn_curve
 from .graph import STUDY_CLOCK, Graph
+from .groups import learn_groups
 from .hazard import create_baseline, hazard_formulas
-from .hazard_scales import HazardScales
-from .marker import MarkerModel
+from .hazard_scales import SAMPLES, HazardScales, Plausible, plausible_values
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,12 +36,11 @@ class HazardLearner:
     outcomes: Outcomes
     courses: Courses
     graph: Graph
-    markers: dict[str, MarkerModel]
-    frailties: dict[str, int]
+    sources: Sources
     clock: Clock
 
     def learn(self, name: str, spec: Hazard) -> dict[str, Any]:
-        cohort, markers, k = self.cohort, self.markers, self.graph.hazards.index(name)
+        cohort, markers, k = self.cohort, self.sources.predictors, self.graph.hazards.index(name)
         episodes, problems = self._episodes(k), []
         is_own = episodes.event == k
         formulas = {key: f.with_levels(cohort) for key, f in hazard_formulas(spec).items()}
@@ -51,8 +53,9 @@ class HazardLearner:
 
         subject, time = self._points(formulas, episodes)
         point = cohort, subject, time, True, counts(subject, time)
+        formulas["terms"], curves = self._learn_curves(formulas["terms"], point)
         formulas = {key: f.encode(f.frame(*point)) for key, f in formulas.items()}
-        coefficients = read_coefficients(name, formulas["terms"], markers, self.frailties)
+        coefficients = read_coefficients(name, formulas["terms"], self.sources)
 
         strata, labels = np.ones((len(time), 1)), ["Intercept"]
         if "strata" in formulas:
@@ -74,8 +77,9 @@ class HazardLearner:
             self.outcomes.entry,
             self.outcomes.end,
             counts,
-        ).learn(strata, labels, formulas["terms"].rows(*point), time)
+        ).learn(strata, labels, formulas["terms"].rows(*point), time, curves)
         links = {c.link for c in coefficients if c.link and c.effect is None}
+        links |= {s.link for s in curves.associations if s.effect is None} if curves else set()
         followed = [part for link in links for part in markers[link.marker].parts]
         for formula in [*formulas.values(), *followed]:
             refuse_single_moments(formula, cohort.names.time)
@@ -91,9 +95,39 @@ class HazardLearner:
             **scales,
             "log_rate": float(np.log(max(int(is_own.sum()), 0.5) / exposure)),
             "count": int(is_own.sum()),
+            "groups": learn_groups(str(spec.formula), cohort),
             "stay": self._mean_stay(k),
             "problems": [f"In hazard {name!r}, {problem}." for problem in problems + redundant],
         }
+
+    def _learn_curves(
+        self, formula: Formula, point: tuple[Any, ...]
+    ) -> tuple[Formula, Plausible | None]:
+        """Fix the knots of functions of associations, from values that those might take."""
+        factors = {x: self.sources.in_curve(x, formula.special[x]) for x in curved_factors(formula)}
+        if not factors:
+            return formula, None
+        every = [source for _, own in factors.values() for source in own.values()]
+        for text, call in formula.special.items():
+            is_bare = called(call) in special_functions() and called(call) != "shared"
+            if is_bare and isinstance(call, ast.Call):
+                every.append(self.sources.read(text, call))
+        values = plausible_values(
+            list(dict.fromkeys(every)), self.sources.predictors, self.clock.horizon, *point[:3]
+        )
+        frame, transforms, curves, columns = formula.frame(*point), {}, {}, {}  # type: ignore[var-annotated]
+        frame = frame.iloc[np.tile(np.arange(len(frame)), SAMPLES)].reset_index(drop=True)
+        for text, (tree, own) in factors.items():
+            evaluator = formula.evaluator(
+                frame.assign(**{x: values[s].ravel() for x, s in own.items()}), transforms
+            )
+            curves[text] = learn_curve(text, tree, evaluator)
+            columns |= {
+                (text, k): x.reshape(SAMPLES, -1)
+                for k, x in columns_of(evaluator.value(tree)).items()
+            }
+        state = formula.state | {"curves": curves, "transforms": transforms}
+        return formula.restore(state), Plausible(values, columns)
 
     def _episodes(self, k: int) -> Episodes:
         entry, end = self.outcomes.entry, self.outcomes.end

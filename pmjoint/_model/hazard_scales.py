@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from .._data.cohort import Cohort
 from .._errors import DataError
@@ -19,16 +20,55 @@ from .._terms.associations import Link
 from .._terms.baselines import Baseline
 from .._terms.parameters import decorrelate
 from .._typing import Floats, Ints
-from .coefficients import FRAILTY, Coefficient
-from .marker import MarkerModel
+from .coefficients import FRAILTY, Coefficient, Source
+from .predictor import Predictor
 from .scales import FRAILTY_SCALES, clip_outliers
 from .trajectory import Trajectory
 
 # An association is standardised by this many sds. A wider prior lets an effect that the data
 # hardly see become a frailty of absurd size.
 _SDS = 2.0
+SAMPLES = 24  # of plausible effects
 _SUBJECTS = 100  # on whom the mean curves are measured
 _FOLLOWED = 0.02  # the share of a curve's variation that a spline may miss
+
+
+class Plausible(NamedTuple):
+    """Values, shape (SAMPLES, rows), of a hazard's associations and of its curves' columns."""
+
+    associations: dict[Source, Floats]
+    columns: dict[tuple[str, Any], Floats]
+
+
+def plausible_values(
+    sources: list[Source],
+    predictors: dict[str, Predictor],
+    horizon: float,
+    cohort: Cohort,
+    subject: Ints,
+    time: Floats,
+) -> dict[Source, Floats]:
+    """Return each association's trend at these times, plus the same rough effects for everyone."""
+    rng, found = np.random.default_rng(0), {}
+    scores = ndtri((np.arange(SAMPLES) + 0.5) / SAMPLES)
+    effects = {
+        name: np.array([rng.permutation(scores) for _ in range(len(p.effects) + 1)])
+        for name, p in predictors.items()
+    }
+    for source in sources:
+        if source.effect is not None:
+            found[source] = np.outer(
+                rng.permutation(scores) * FRAILTY_SCALES.likely, np.ones(len(time))
+            )
+            continue
+        p = predictors[source.link.marker]
+        x, z, _ = p.split(Trajectory(p, cohort, horizon).rows(source.link, subject, time))
+        basis, _, sds = p.effect_scales
+        trend = x @ p.scales.coef[len(p.scales.coef) - x.shape[1] :]
+        found[source] = trend + (z @ basis * sds @ effects[p.name][1:]).T
+        if not z.any():  # only covariates and time tell subjects apart, by what is not yet known
+            found[source] += 0.1 * p.scales.residual * effects[p.name][0, :, None]
+    return found
 
 
 class Size(NamedTuple):
@@ -43,7 +83,7 @@ class Size(NamedTuple):
 class HazardScales:
     formula: Formula
     coefficients: list[Coefficient]
-    markers: dict[str, MarkerModel]
+    markers: dict[str, Predictor]
     baseline: Baseline
     cohort: Cohort
     entry: Floats
@@ -51,7 +91,12 @@ class HazardScales:
     counts: Callable[[Ints, Floats], Counts]  # before subjects' times
 
     def learn(
-        self, strata: Floats, labels: list[str], design: Floats, time: Floats
+        self,
+        strata: Floats,
+        labels: list[str],
+        design: Floats,
+        time: Floats,
+        plausible: Plausible | None,
     ) -> tuple[dict[str, Any], list[str]]:
         """Return the scales and any redundant terms, from the strata and columns at each `time`."""
         subjects = np.arange(0, len(self.end), len(self.end) // _SUBJECTS + 1)
@@ -68,6 +113,8 @@ class HazardScales:
 
         blocks = self._stand_ins(design, time, grid, sizes)
         curves = self._followed(sample, grid, sizes)
+        if plausible is not None:
+            blocks, curves = self._with_curves(blocks, design, plausible), 0 * curves
         blocks[0] -= self.baseline.basis(time) @ curves
         labels = labels + [c.label for c in self.coefficients]
         root, redundant = decorrelate(self._with_strata(strata, blocks), labels)
@@ -89,7 +136,7 @@ class HazardScales:
         for link in {c.link for c in self.coefficients if c.link and c.effect is None}:
             marker = self.markers[link.marker]
             rows = Trajectory(marker, self.cohort, self.baseline.horizon).rows(link, subject, time)
-            x, z = np.split(rows, [len(marker.coef)], axis=1)
+            x, z, _ = marker.split(rows)
             kept = slice(len(marker.scales.coef) - x.shape[1], None)  # ordinal: no intercept
             basis, _, sds = marker.effect_scales
             between = np.sqrt(((z[at_risk] @ basis * sds) ** 2).sum(axis=1).mean())
@@ -110,7 +157,7 @@ class HazardScales:
         """
         keys = list(dict.fromkeys((c.link, c.effect) for c in self.coefficients if c.link))
         blocks = np.zeros((1 + len(keys), len(design), len(self.coefficients)))
-        for j, (_, column, link, effect) in enumerate(self.coefficients):
+        for j, (_, column, link, effect, _) in enumerate(self.coefficients):
             values = design[:, column]
             if link is None:
                 blocks[0, :, j] = values
@@ -128,6 +175,21 @@ class HazardScales:
                 )
         return blocks
 
+    def _with_curves(self, blocks: Floats, design: Floats, plausible: Plausible) -> Floats:
+        """Restate the stand-ins from plausible values, which show how the terms go together."""
+        values = np.tile(blocks[0], (SAMPLES, 1, 1))
+        for j, c in enumerate(self.coefficients):
+            factors = [plausible.columns[each] for each in c.curve]
+            if c.link and Source(c.link, c.effect) in plausible.associations:
+                factors, blocks[1:, :, j] = [plausible.associations[Source(c.link, c.effect)]], 0
+            if factors:
+                product = np.prod(factors, axis=0)
+                values[..., j] = design[:, c.column] * (
+                    _SDS * product - (_SDS - 1) * product.mean()
+                )
+        blocks[0] = values.mean(axis=0)
+        return np.concatenate([blocks, (values - blocks[0]) / np.sqrt(SAMPLES)])
+
     def _followed(self, sample: Floats, grid: Floats, sizes: dict[Link, Size]) -> Floats:
         """Return each term's mean curve in the baseline's basis, shape (basis, terms), or 0."""
         basis = self.baseline.basis(grid)
@@ -139,7 +201,7 @@ class HazardScales:
         departures = (sample - sample.mean(axis=0))[..., plain].reshape(sample[..., 0].size, -1)
         own_part = np.abs(np.diag(np.linalg.qr(departures, mode="r")))
         departs = dict(zip(plain, own_part, strict=False))
-        for j, (_, column, link, effect) in enumerate(self.coefficients):
+        for j, (_, column, link, effect, _) in enumerate(self.coefficients):
             values = sample[..., column]
             if link is None and not departs.get(column, 0) > 1e-7 * np.linalg.norm(values):
                 continue
@@ -164,13 +226,13 @@ class HazardScales:
         self, strata: Floats, design: Floats, sizes: dict[Link, Size]
     ) -> list[dict[str, Any]]:
         """Describe the mean of each association with an ordinal marker. See `Centring`."""
-        own = np.hstack([strata, design[:, [c.column for c in self.coefficients if not c.link]]])
+        own = np.hstack([strata, design[:, [c.column for c in self.coefficients if c.is_plain]]])
         return [
             {
                 "term": j,
                 "row": sizes[link].row,
                 "shares": np.linalg.lstsq(own, design[:, column])[0],
             }
-            for j, (_, column, link, effect) in enumerate(self.coefficients)
-            if link and effect is None and self.markers[link.marker].categories is not None
+            for j, (_, column, link, effect, _) in enumerate(self.coefficients)
+            if link and effect is None and self.markers[link.marker].centre
         ]

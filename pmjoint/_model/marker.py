@@ -1,116 +1,151 @@
-"""One marker's submodel: its design rows, the kernel's rows for its values, and its priors."""
+"""One marker's submodel: the kernel's rows for its values, their distribution, and its priors."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import logit
 
 from .._data import columns as col
 from .._data.cohort import Cohort
 from .._errors import SpecificationError
 from .._formula.formula import Formula
+from .._formula.parsing import parse
 from .._spec.marker import Marker
-from .._terms.families import FAMILIES, Normal, addresses
-from .._terms.parameters import WIDE, Coordinate, Layout, decorrelate, log_normal
+from .._terms.families import FAMILIES, Normal
+from .._terms.parameters import Coordinate, Layout, decorrelate, log_normal
+from .._terms.zeros import WithZeros
 from .._typing import Floats, Ints
-from . import serial, slots
-from .measurement import Measurement, Values, learn_measurement, read_formulas
-from .rows import Rows, Term, compress
-from .scales import EffectScales, Scales, assumed_scales, effect_basis, estimate_scales
+from . import serial
+from .groups import learn_groups, split_groups
+from .measurement import Measurement, learn_measurement, read_formulas
+from .predictor import Predictor, learn_predictor
+from .rows import Rows
+from .scales import Scales, assumed_scales, estimate_scales
 from .serial import ENDLESS, longest_run
+
+# The sds that the default priors assume for log sigma, and for the logit of a zero.
+_SPREADS = {"scale": 0.5, "zero": 2.0}
+
+
+def _second_formulas(spec: Marker) -> tuple[str, str, dict[str, Formula]] | None:
+    """Return the role, the text and the formulas of a marker's second predictor, if it has one."""
+    if isinstance(FAMILIES[spec.family], WithZeros):
+        role, fixed, random = "zero", spec.zero, spec.zero_random
+    elif spec.scale is not None or spec.scale_random is not None:
+        role, fixed, random = "scale", spec.scale, spec.scale_random
+    else:
+        return None
+    texts = {"fixed": split_groups(fixed or "1")[0], "random": random or "0"}
+    return role, fixed or "1", {key: Formula.read(parse(text)) for key, text in texts.items()}
 
 
 def learn_marker(name: str, spec: Marker, cohort: Cohort, end: Floats) -> dict[str, Any]:
     """Work out what the model takes from the data: encodings, and scales for the priors."""
     measurement = learn_measurement(spec, cohort)
-    formulas, categories = measurement.formulas, measurement.categories
-    frame = measurement.frame(cohort)
-    values = measurement.read(cohort)
-    subject, time = (values.subject, values.time) if len(frame) else (np.arange(len(end)), end)
-    for key in ("fixed", "random"):
-        formulas[key] = formulas[key].learn(cohort, subject, time)
-    x, z = (formulas[key].rows(cohort, subject, time) for key in ("fixed", "random"))
-    if categories is not None and formulas["fixed"].labels[:1] != ["Intercept"]:
+    family, values = measurement.family, measurement.read(cohort)
+    at = (values.subject, values.time) if len(values.y) else (np.arange(len(end)), end)
+
+    def estimate(x: Floats, root: Floats, z: Floats) -> Scales:
+        kept = values.y > 0 if isinstance(family, WithZeros) else np.ones(len(values.y), bool)
+        observed = values.y[kept], values.trials[kept], values.offset[kept]
+        if assumed := family.assumed(*observed) if kept.any() else (0.0, 1.0):
+            return assumed_scales(*assumed, x, root, z.shape[1])
+        if not kept.all():
+            root = decorrelate(x[kept], [""] * x.shape[1])[0]
+        return estimate_scales(
+            values.subject[kept], family.linked(*observed), x[kept], root, z[kept]
+        )
+
+    state = learn_predictor(measurement.formulas, cohort, *at, end, estimate)
+    if measurement.categories is not None and state["formulas"]["fixed"]["labels"][:1] != [
+        "Intercept"
+    ]:
         raise SpecificationError("An ordinal marker's cutpoints replace its intercept: drop '0 +'.")
-    root, problems = decorrelate(x, formulas["fixed"].labels)
-    problems += [f"random effect {p}" for p in decorrelate(z, formulas["random"].labels)[1]]
+    problems = state["problems"]
+    if second := _second_formulas(spec):
+        role, text, formulas = second
+        location = np.log(state["scales"]["noise"])
+        if role == "zero":
+            location = logit(((values.y == 0).sum() + 0.5) / (len(values.y) + 1))
+            problems += ["it has no zeros"] * bool(values.y.all())
+
+        def assume(x: Floats, root: Floats, z: Floats) -> Scales:
+            return assumed_scales(float(location), _SPREADS[role], x, root, z.shape[1])
+
+        state["second"] = learn_predictor(formulas, cohort, *at, end, assume)
+        state["second"]["groups"] = learn_groups(text, cohort)
+        problems += [f"under `{role}=`, {each}" for each in state["second"]["problems"]]
     if not len(values.y) or np.ptp(values.y) == 0 == np.ptp(values.trials):
         problems = ["its values are all the same" if len(values.y) else "it has no values"]
-    basis = np.eye(z.shape[1])
-    if not problems:
-        is_first = np.diff(subject, prepend=-1) != 0
-        basis = effect_basis(z, is_first, formulas["random"].labels[:1] == ["Intercept"])
-    # A hazard sees the effects to the end of follow-up, which may be long after the last visit.
-    at_end = formulas["random"].rows(cohort, np.arange(len(end)), end)
-    squares = [((rows @ basis) ** 2).mean(axis=0) for rows in (z, at_end)]
-    sizes = np.sqrt(np.maximum(squares[0], np.mean(squares, axis=0)))
-    sizes[sizes == 0] = 1.0
-    family, observed = measurement.family, (values.y, values.trials, values.offset)
-    if assumed := family.assumed(*observed) if len(values.y) else (0.0, 1.0):
-        scales = assumed_scales(*assumed, x, root, z.shape[1])
-    else:
-        scales = estimate_scales(subject, family.linked(*observed), x, root, z @ basis / sizes)
-    return {
-        "formulas": {key: formula.state for key, formula in formulas.items()},
-        "categories": categories,
-        "scales": scales._asdict(),
-        "root": root,
-        "level": np.linalg.solve(root.T, x.mean(axis=0)),
-        "basis": basis,
-        "sizes": sizes,
+    return state | {
+        "formulas": {key: f.state for key, f in measurement.formulas.items()} | state["formulas"],
+        "categories": measurement.categories,
+        "groups": learn_groups(spec.formula, cohort),
         "count": len(values.y),
         "problems": [f"In marker {name!r}, {problem}." for problem in problems],
     }
 
 
-@dataclass(frozen=True, eq=False)
-class MarkerModel(Measurement):
-    name: str
-    state: dict[str, Any]
-    layout: Layout
-    coef: Ints  # positions of the fixed effects
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MarkerModel(Measurement, Predictor):
     dispersion_index: Ints  # positions of the family's parameters
-    effects: range  # its part of b
+    second: Predictor | None  # of log sigma, or of the logit of a zero
 
     @classmethod
-    def create(cls, name: str, spec: Marker, state: dict[str, Any], layout: Layout, q: int) -> Self:
+    def create(
+        cls,
+        name: str,
+        spec: Marker,
+        state: dict[str, Any],
+        layout: Layout,
+        q: int,
+        places: Iterator[int | None],
+    ) -> Self:
         """Add the marker's parameters to `layout`. Its effects follow `q` others."""
-        formulas = {k: f.restore(state["formulas"][k]) for k, f in read_formulas(spec).items()}
-        categories = state["categories"]
-        labels = formulas["fixed"].labels[categories is not None :]
-        coef, start = layout.add(f"{name}_coef", f"{name}_term", labels), len(layout.rows)
-        for suffix, (dim, rows) in FAMILIES[spec.family].variables(categories or []).items():
-            layout.add(f"{name}_{suffix}", dim and f"{name}_{dim}", rows)
+        categories, formulas, second = (
+            state["categories"],
+            read_formulas(spec),
+            _second_formulas(spec),
+        )
+        own = Predictor.add_to(layout, name, formulas, state, q, places, categories is None)
+        start = len(layout.rows)
+        if not (second and second[0] == "scale"):
+            for suffix, (dim, rows) in FAMILIES[spec.family].variables(categories or []).items():
+                layout.add(f"{name}_{suffix}", dim and f"{name}_{dim}", rows)
         if spec.correlation:
             layout.add(f"{name}_range")
-        dispersion_index = np.arange(start, len(layout.rows))
-        effects = range(q, q + len(formulas["random"].labels))
-        return cls(spec, formulas, categories, name, state, layout, coef, dispersion_index, effects)
+        dispersion_index, other = np.arange(start, len(layout.rows)), None
+        if second:
+            fields = f"{name}_{second[0]}", second[2], state["second"], own["effects"].stop, places
+            other = Predictor(**Predictor.add_to(layout, *fields))
+        return cls(
+            spec=spec, categories=categories, dispersion_index=dispersion_index, second=other, **own
+        )
 
     @property
-    def parts(self) -> list[Formula]:
-        return [self.formulas["fixed"], self.formulas["random"]]
+    def predictors(self) -> list[Predictor]:
+        return [self] if self.second is None else [self, self.second]
+
+    @property
+    def has_scale(self) -> bool:
+        return self.second is not None and not isinstance(self.family, WithZeros)
 
     @property
     def is_exact(self) -> bool:
         """Whether the kernel integrates its values without nodes."""
-        return isinstance(self.family, Normal) and not self.spec.has_limits
-
-    @cached_property
-    def scales(self) -> Scales:
-        return Scales(**self.state["scales"])
+        return isinstance(self.family, Normal) and not self.spec.has_limits and not self.second
 
     @property
-    def effect_scales(self) -> EffectScales:
-        sizes, q = np.asarray(self.state["sizes"]), len(self.effects)
-        basis = np.reshape(self.state["basis"], (q, q))
-        return EffectScales(basis, self.scales.residual / sizes, self.scales.between / sizes)
+    def is_curved(self) -> bool:
+        """Whether a value's density is a function of both predictors at once."""
+        return self.has_scale or (isinstance(self.family, WithZeros) and self.family.is_inflated)
 
     @property
     def outliers(self) -> list[str]:
         """Say if a few values dominate a family that takes every value at its word."""
-        if self.family.is_robust or not (count := self.scales.outliers):
+        if self.family.is_robust or self.has_scale or not (count := self.scales.outliers):
             return []
         return [
             f"Marker {self.name!r} has {count} gross outlier{'s' * (count > 1)}, which "
@@ -118,67 +153,11 @@ class MarkerModel(Measurement):
             "`fit.residuals()`, or use family='student_t'."
         ]
 
-    def design(
-        self, cohort: Cohort, subject: Ints, time: Floats, held: Floats | None = None
-    ) -> Floats:
-        """Return the rows [X, Z]. A hazard gives `held`, the times at which to read covariates."""
-        blocks, ids = [], cohort.ids[subject]
-        for formula in self.parts:
-            frame = formula.frame(cohort, subject, time if held is None else held, held is not None)
-            frame[cohort.names.time] = time
-            blocks.append(formula.evaluate(frame, ids).T)
-        return np.vstack(blocks)[self.categories is not None :].T
-
-    def predictor(self, design: Floats, factor: int) -> list[Term]:
-        """Describe a factor times the rows [X, Z] times [beta, b]."""
-        targets = [(slots.OFFSET, position) for position in self.coef]
-        targets += [(slots.LOADING + d, self.layout.one) for d in self.effects]
+    def trajectories(self, cohort: Cohort, subject: Ints, time: Floats, unit: Ints) -> list[Rows]:
+        """Return each of its `predictors` at these times, in rows with these units."""
         return [
-            Term(slot, column, factor, second)
-            for (slot, second), column in zip(targets, design.T, strict=True)
-            if column.any()
+            p.trajectory(cohort, subject, time).take(slice(None), unit) for p in self.predictors
         ]
-
-    def trajectory(self, cohort: Cohort, subject: Ints, time: Floats) -> Rows:
-        """Return the linear predictor at these times, without any offset."""
-        terms = self.predictor(self.design(cohort, subject, time), self.layout.one)
-        return Rows(slots.FAMILY, subject, tuple(terms))
-
-    def likelihood(self, cohort: Cohort, values: Values) -> list[Rows]:
-        """Return the kernel's rows for these values. Each row's unit is its subject."""
-        if not len(values.y):
-            return []
-        one, ones = self.layout.one, np.ones(len(values.y))
-
-        def data(slot: int, column: Floats) -> Term:
-            return Term(slot, column, one, one)
-
-        rows = self.trajectory(cohort, values.subject, values.time)
-        arguments = [
-            Term((slots.FIRST, slots.SECOND)[which], column, position, one)
-            for which, column, position in self.family.columns(values.y, self.dispersion_index)
-        ]
-        rows = rows.plus(data(slots.WEIGHT, ones), *arguments)
-        groups, other = [], np.arange(len(ones))
-        if isinstance(self.family, Normal):
-            exact, other = np.flatnonzero(values.side == 0), np.flatnonzero(values.side)
-            residuals = rows.plus(data(slots.OFFSET, -values.y), kind=slots.NORMAL)
-            if self.spec.correlation:
-                gaps = data(slots.VALUE, self.gaps(cohort, values.subject, values.time))
-                groups.append(residuals.plus(gaps, data(slots.EXTRA, ones), kind=slots.SERIAL))
-            elif len(exact):
-                groups.append(compress(residuals.take(exact, values.subject[exact]), one))
-        if len(other):
-            given = {
-                slots.OFFSET: values.offset,
-                slots.VALUE: values.y,
-                slots.EXTRA: self.density_argument(values),
-            }
-            rows = rows.plus(
-                *(data(*item) for item in given.items()), addresses=addresses(self.family)
-            )
-            groups.append(rows.take(other, values.subject[other]))
-        return groups
 
     def gaps(self, cohort: Cohort, subject: Ints, time: Floats) -> Floats:
         """Return the time since the subject's last value, which is endless for the first."""
@@ -189,15 +168,30 @@ class MarkerModel(Measurement):
         col.refuse((gaps == 0) & bool(self.spec.correlation), cohort.ids[subject], problem)
         return gaps
 
-    def moments(self, params: Floats, u: Floats, n: Floats) -> tuple[Floats, Floats]:
-        """Return the mean and variance of a value, given its predictor u."""
-        return self.family.moments(u, n, *self.family.arguments(params, self.dispersion_index))
+    def arguments(self, params: Floats, second: Floats | None) -> tuple[Any, Any]:
+        """Return the family's a and b, given the `second` predictor."""
+        a, b = self.family.arguments(params, self.dispersion_index)
+        if second is None:
+            return a, b
+        return (np.exp(second), b) if self.has_scale else (a, second)
+
+    def moments(
+        self, params: Floats, n: Floats, u: Floats, second: Floats | None = None
+    ) -> tuple[Floats, Floats]:
+        """Return the mean and variance of a value, given its predictors."""
+        return self.family.moments(u, n, *self.arguments(params, second))
 
     def draw(
-        self, rng: np.random.Generator, params: Floats, u: Floats, n: Floats, gaps: Floats
+        self,
+        rng: np.random.Generator,
+        params: Floats,
+        n: Floats,
+        gaps: Floats,
+        u: Floats,
+        second: Floats | None = None,
     ) -> Floats:
-        """Draw values around the predictors u. `gaps` are as the method of that name gives them."""
-        a, b = self.family.arguments(params, self.dispersion_index)
+        """Draw values given their predictors. `gaps` are as the method of that name gives them."""
+        a, b = self.arguments(params, second)
         if not self.spec.correlation:
             return np.asarray(self.family.draw(rng, u, n, a, b), float)
         rho, sd = serial.innovation(np, gaps, a, b)
@@ -205,25 +199,9 @@ class MarkerModel(Measurement):
 
     def priors(self, duration: float) -> list[Coordinate]:
         """Give the default priors. `duration` is the mean length of follow-up."""
-        scales, sd = self.scales, WIDE * self.scales.spread
-        means = scales.location * np.asarray(self.state["level"])
-        root = np.reshape(self.state["root"], (len(means),) * 2)
-        note = f"Normal, sd {sd:.3g}, on standardised and decorrelated columns"
-        skip, starts = len(means) - len(self.coef), root @ scales.coef
-        priors = [
-            Coordinate(
-                "Normal",
-                means[j],
-                sd,
-                note,
-                dict(zip(self.coef, root[j, skip:], strict=True)),
-                start=starts[j],
-                unit=WIDE * scales.residual,
-            )
-            for j in range(skip, len(means))
-        ]
-        centre = dict(zip(self.coef, root[0, skip:], strict=True)) if skip else {}
-        priors += self.family.priors(scales.noise, self.dispersion_index, centre)
+        priors = self.linear_priors()
+        if not self.has_scale:
+            priors += self.family.priors(self.scales.noise, self.dispersion_index, self.centre)
         if self.spec.correlation:
             priors.append(log_normal(duration / 10, 1.5))
-        return priors
+        return priors + (self.second.linear_priors() if self.second else [])

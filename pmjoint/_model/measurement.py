@@ -16,6 +16,7 @@ from .._formula.parsing import parse, parse_sides
 from .._spec.marker import Marker
 from .._terms.families import FAMILIES, Family
 from .._typing import Floats, Ints
+from .groups import split_groups
 
 _OPTIONS = {"trials": 1.0, "offset": 0.0, "lower_limit": -np.inf, "upper_limit": np.inf}
 
@@ -35,7 +36,7 @@ class Values(NamedTuple):
 
 
 def read_formulas(spec: Marker) -> dict[str, Formula]:
-    left, right = parse_sides(spec.formula)
+    left, right = parse_sides(split_groups(spec.formula)[0])
     response = None if left is None else Formula.read(left)
     if response is None or len(response.trees) != 1 or not response.columns:
         raise SpecificationError(

@@ -204,6 +204,20 @@ def find_hidden(cohort: Cohort, graph: Graph, outcomes: Outcomes) -> list[int]:
     return np.flatnonzero(hidden).tolist()
 
 
+def is_seen_at_visits(cohort: Cohort, entry: Floats) -> bool:
+    """Say if the visits are the checks of the state, as far as `last_seen=` shows."""
+    name = cohort.names.last_seen
+    if name is None or not cohort.has(name):
+        return True
+    last, listed = entry.copy(), list_events(cohort)
+    np.maximum.at(last, cohort.visits.subject, cohort.visits.time)
+    given = np.maximum(cohort.per_subject(name).to_numpy(), entry)
+    differs = is_late(given, last) | is_late(last, given)
+    # Checks may stop once they have found something.
+    differs[listed.subject[listed.after < listed.time]] = False
+    return not differs.any()
+
+
 def with_last_seen(
     cohort: Cohort, graph: Graph, outcomes: Outcomes, values: list[Measured]
 ) -> Outcomes:
@@ -212,8 +226,18 @@ def with_last_seen(
     given = np.full(len(end), np.inf)
     if names.last_seen is not None and cohort.has(names.last_seen):
         given = cohort.per_subject(names.last_seen).to_numpy()
-        late = is_late(given, end) & (cohort.landmark is None)
-        col.refuse(late, cohort.ids, f"Column {names.last_seen!r} is after {names.follow_up!r}")
+        late = is_late(given, end)
+        if cohort.landmark is None:
+            col.refuse(late, cohort.ids, f"Column {names.last_seen!r} is after {names.follow_up!r}")
+        elif not is_seen_at_visits(cohort, outcomes.entry):
+            col.refuse(
+                late,
+                cohort.ids,
+                f"Column {names.last_seen!r} is after the landmark",
+                "So the last check before it is not known. List every check in the visits table, "
+                "with or without values. Or, for one landmark, give the last check until then.",
+            )
+        values = []
     elif not values and not len(cohort.visits.time) and cohort.landmark is None:
         raise SpecificationError(
             "A transition that is found only at visits can go unseen after the last. Give the "

@@ -13,6 +13,7 @@ from .._terms.parameters import Coordinate
 from .._typing import Floats, Ints, Tensor
 from .design import Design
 from .effects.base import Effects
+from .horseshoe import is_horseshoe
 from .replacements import Replacement, built_in_coordinates, pymc_coordinates
 
 
@@ -52,10 +53,17 @@ class Priors:
 
     @classmethod
     def resolve(
-        cls, design: Design, given: Mapping[str, Prior | float], external: Collection[str] = ()
+        cls, design: Design, given: Mapping[Any, Prior | float], external: Collection[str] = ()
     ) -> Self:
         """`external` are keys whose priors a PyMC model will supply. Here they keep defaults."""
-        keys: dict[str, Prior | float | None] = {**given, **dict.fromkeys(external)}
+        # A horseshoe is part of the design, and so among the defaults.
+        keys: dict[str, Prior | float | None] = {
+            row: prior
+            for key, prior in given.items()
+            for row in (key if isinstance(key, tuple) else [key])
+            if not is_horseshoe(prior)
+        }
+        keys |= dict.fromkeys(external)
         effects = design.effects
         if any(name in keys for pair in design.coordinates[design.n_regression :] for name in pair):
             effects = replace(effects, scales=effects.scales.in_users_units())
@@ -148,8 +156,8 @@ class Priors:
             for i, column in zip(replacement.positions, drawn.T, strict=True):
                 c = self.coordinates[i]
                 values[:, i] = np.resize(column[(column > c.lower) & (column < c.upper)], size)
-        for i, c in enumerate(self.coordinates):
-            values[:, i] *= values[:, c.smoothed_by] if c.smoothed_by >= 0 else 1
+        for i, c in reversed(list(enumerate(self.coordinates))):  # scales follow what they shrink
+            values[:, i] *= c.sd(values[:, c.smoothed_by]) if c.smoothed_by >= 0 else 1
         return values
 
     def compile_others(self) -> Callable[[Floats], tuple[float, Floats]] | None:
@@ -218,7 +226,7 @@ def _fix(key: str, value: float, positions: list[int], coordinates: list[Coordin
         coordinates[i] = Coordinate("Fixed", value, 0.0, f"fixed at {value:g}")
         for j, other in enumerate(coordinates):
             if other.smoothed_by == i:
-                coordinates[j] = other._replace(b=value, smoothed_by=-1)
+                coordinates[j] = other._replace(b=other.sd(value), smoothed_by=-1, slab=0.0)
 
 
 def _centring(design: Design, replaced: list[int]) -> tuple[Floats, Floats, Floats]:

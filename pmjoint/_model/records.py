@@ -20,8 +20,9 @@ from .courses import Courses
 from .design import Design
 from .graph import STATE_CLOCK, RiskSet
 from .histories import Histories, possible_histories
+from .marker_rows import value_rows
 from .measurement import Values
-from .rows import Rows, add_up
+from .rows import Rows, add_up, for_units, renumbered
 
 SHARD_SIZE = 8192  # subjects; it bounds the memory that building rows takes
 _PILOT = 12_000  # subjects
@@ -37,14 +38,52 @@ class Records:
     outcomes: Outcomes
     values: Mapping[str, Values]
     only: tuple[Ints, ...] = ()  # if given, these runs of subjects stand in for all
+    knows_classes: bool = False  # the cohort's latent classes are taken as they stand
     _marker_rows: dict[bytes, list[Rows]] = field(default_factory=dict, init=False, repr=False)
     _breaks: dict[Any, Breaks] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, design: Design, study: StudyData) -> Self:
-        values = {name: marker.read(study.cohort) for name, marker in design.markers.items()}
-        outcomes = design.outcomes(study.cohort, study.entry, study.end, values)
-        return cls(design, study.cohort, outcomes, values)
+        cohort = design.labelled(study.cohort)
+        values = {name: marker.read(cohort) for name, marker in design.markers.items()}
+        return cls(design, cohort, design.outcomes(cohort, study.entry, study.end, values), values)
+
+    @property
+    def is_mixture(self) -> bool:
+        return self.design.membership is not None and not self.knows_classes
+
+    def in_classes(self, classes: Ints) -> Self:
+        assert self.design.membership is not None
+        cohort = self.cohort.in_classes(classes, self.design.membership.k)
+        return replace(self, cohort=cohort, knows_classes=True)
+
+    @cached_property
+    def _classes(self) -> list[Self]:
+        assert self.design.membership is not None
+        return [
+            self.in_classes(np.full(len(self.cohort), c)) for c in range(self.design.membership.k)
+        ]
+
+    @property
+    def classes(self) -> list[Self]:
+        """The records with everyone in each latent class in turn, or else just these."""
+        return self._classes if self.is_mixture else [self]
+
+    def membership_rows(self, subject: Ints, c: int) -> list[Rows]:
+        if not self.is_mixture:
+            return []
+        assert self.design.membership is not None
+        return self.design.membership.rows(self.cohort, subject, self.outcomes.entry, c)
+
+    def unit_rows(self, histories: Histories, nodes: int, run: Ints | None) -> list[Rows]:
+        """Return the rows of each history in each class, with the values of a `run` of subjects."""
+        groups = []
+        for c, own in enumerate(self.classes):
+            rows = own.event_rows(histories, nodes) + self.membership_rows(histories.subject, c)
+            if run is not None:
+                rows += [for_units(each, histories.subject) for each in own.marker_rows(run)]
+            groups += renumbered(rows, len(self.classes), c) if self.is_mixture else rows
+        return groups
 
     def without_events(self, entry: Floats | None = None) -> Self:
         """Return the records as they stood at `entry`, by default 0: the markers, and no event."""
@@ -58,8 +97,11 @@ class Records:
 
     @property
     def is_truncated(self) -> bool:
-        """Whether the likelihood is divided by the probability of surviving to enter."""
-        return bool((self.outcomes.entry > self.start).any())
+        """Whether the likelihood is divided by the probability of surviving to enter.
+
+        That holds the sum of latent classes' odds too.
+        """
+        return self.is_mixture or bool((self.outcomes.entry > self.start).any())
 
     def runs(self, subjects: Ints | None = None) -> list[Ints]:
         """Split sorted subjects, by default all, into shards: enough of them to use the cores."""
@@ -93,7 +135,7 @@ class Records:
         if (key := run.tobytes()) in self._marker_rows:
             return self._marker_rows[key]
         markers = [self.design.markers[name] for name in self.values]
-        rows = [r for m in markers for r in m.likelihood(self.cohort, self.values_of(m.name, run))]
+        rows = [r for m in markers for r in value_rows(m, self.cohort, self.values_of(m.name, run))]
         if not self.is_large and len(self._marker_rows) < 16:
             self._marker_rows[key] = rows
         return rows
@@ -109,7 +151,8 @@ class Records:
     def find_breaks(self, nodes: int) -> None:
         """Find them once, before threads need them."""
         for risk_set in self.design.graph.risk_sets:
-            self.breaks(nodes, risk_set)
+            for each in self.classes:
+                each.breaks(nodes, risk_set)
 
     def histories(self, subject: Ints, nodes: int) -> Histories:
         """List the histories of these subjects. An interval's possible times are its `nodes`."""
@@ -144,7 +187,7 @@ class Records:
 
     def before_entry(self, subject: Ints) -> Histories:
         """List survival until entry, for those of these subjects whom it selected."""
-        late = subject[(self.outcomes.entry > self.start)[subject]]
+        late = subject[(self.outcomes.entry > self.start)[subject] | self.is_mixture]
         histories = Histories.recorded(self.outcomes, late)
         return histories._replace(outcomes=histories.outcomes.until(histories.outcomes.entry))
 

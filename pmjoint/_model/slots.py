@@ -6,7 +6,14 @@ OFFSET, WEIGHT, VALUE, EXTRA, FIRST, SECOND, LOADING = range(7)
 # Kinds of row, in the order in which they are stored.
 EXPOSURE = 0  # g(u) = -exp(u): a time node of a cumulative hazard
 FAMILY = 1  # g is a family's log density
-FORECAST = 2  # a time node after the landmark, which is no part of the integrand
-EVENT = 3  # g(u) = u
-NORMAL = 4  # u is a residual with sd FIRST; the row stands for EXTRA values
-SERIAL = 5  # NORMAL, with correlation exp(-VALUE / SECOND) to the row before
+CURVED = 2  # in the kernel: an EXPOSURE or an EVENT with a curve, or one of that curve's inputs
+FORECAST = 3  # a time node after the landmark, which is no part of the integrand
+EVENT = 4  # g(u) = u
+NORMAL = 5  # u is a residual with sd FIRST; the row stands for EXTRA values
+SERIAL = 6  # NORMAL, with correlation exp(-VALUE / SECOND) to the row before
+
+# The operations of a curve. Each takes x and y from earlier ones, and constants k and m.
+INPUT = 0  # the predictor of the input whose number is in place of x
+AFFINE = 1  # k x + m
+ADD, MULTIPLY, RECIPROCAL, EXP, LOG, SOFTPLUS = range(2, 8)
+RAMP = 8  # max(x, 0). To place nodes, its corner is rounded over a width of k.

@@ -121,6 +121,7 @@ def propagate(
     effects: Floats,
     offsets: Floats,
     loadings: Floats,
+    bends: Floats,
     bounds: Ints,
     baselines: Floats,
     totals: Floats,
@@ -146,6 +147,8 @@ def propagate(
     weights, effects : (units, blocks, WIDTH) and (units, blocks, q, WIDTH)
     offsets, loadings : (rows,) and (q, rows)
         A rate in a step is the sum of exp(offset + loading'b) over its rows.
+    bends : (blocks, rows, WIDTH)
+        What curves add to that, or with no rows, nothing.
     bounds : (units, steps, rates, 2)
         Where those rows begin and end.
     baselines : (units, hazards, cells)
@@ -181,6 +184,8 @@ def propagate(
                 total = lanes(0.0)
                 for j in range(bounds[unit, step, a, 0], bounds[unit, step, a, 1]):
                     u = lanes(offsets[j])
+                    if bends.shape[1]:
+                        u += table(bends)[node % blocks * bends.shape[1] + j]
                     for d in range(q):
                         u += loadings[d, j] * b[d]
                     total += exp(u)

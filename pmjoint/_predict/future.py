@@ -1,6 +1,7 @@
 """Some subjects' rows for the time after their landmarks, and a `Chain`'s results under them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -38,9 +39,7 @@ class Past:
         rows = records.event_rows(histories, time_nodes) + self._ahead(last)
         rows += [for_units(each, self.subject) for each in records.marker_rows(subjects)]
         blocks = Blocks(rows, len(units), design)
-        self._shard = Shard(
-            len(subjects), blocks, self.owner, histories.log_weight, None, units[:0]
-        )
+        self._shard = Shard(len(subjects), blocks, self.owner, histories.log_weight)
 
     def _ahead(self, last: Floats) -> list[Rows]:
         """Return a few rows of the future, which turn the nodes to the directions that it reads."""
@@ -48,6 +47,12 @@ class Past:
         unit, span = np.repeat(np.arange(len(self.subject)), 2), last[self.subject] - self.landmark
         time = self.landmark[unit] + np.tile([0.2, 0.8], len(span)) * span[unit]
         rows = self.records.hazards_at(self.subject[unit], time)[0]
+        # A curve's inputs give directions too, whatever their levels.
+        for each in (each for own in list(rows) for each in own.inputs):
+            rows.append(
+                replace(each, terms=tuple(t for t in each.terms if t.slot >= slots.LOADING))
+            )
+        rows = [replace(each, curve=None) for each in rows]
         rows = design.weighted(rows, span[unit] / 2, unit, slots.FORECAST)
         return [each.plus(Term(slots.EXTRA, span[unit], one, one)) for each in rows]
 
@@ -109,7 +114,7 @@ class Future:
         if k == RESUME:
             step = np.arange(len(start))
             weight = ((end - start) / design.stays[added]).ravel()
-            rows = Rows(slots.EXPOSURE, np.tile(step, len(rates)), ())
+            rows = Rows(slots.EXPOSURE, step, ())
         else:
             risk_set, unit = design.graph.risk_set(k), np.arange(len(start)) // steps
             origin, breaks = (
@@ -134,7 +139,9 @@ class Future:
         for j, rate in enumerate(rates):
             own = np.c_[bounds[:-1], bounds[1:]] + first + j * len(step)
             self._bounds[:, :, self._chain.rates.index(rate)] = own.reshape(-1, steps, 2)
-        self._rows += design.weighted([rows], weight, rows.unit, slots.EXPOSURE)
+        self._rows += design.weighted(
+            [rows], weight, np.tile(step // steps, len(rates)), slots.EXPOSURE
+        )
 
     def _gap_baseline(self, k: int, width: Floats) -> Callable[[Floats], tuple[Floats, Floats]]:
         """Return what gives a gap baseline's means (units, cells) and totals, from the parameters.
@@ -192,11 +199,19 @@ class Future:
             baselines[:, k], totals[:, k] = evaluate(values)
         events = np.zeros((len(weights), self._times, len(graph.hazards)))
         states = np.zeros((len(weights), self._times, len(graph.at_risk) + 1))
+        bends = np.zeros(
+            (effects.shape[1], len(self._log_weights) * self._design.has_curved_hazards, WIDTH)
+        )
+        for rows, end in zip(self._rows, np.cumsum([len(r.unit) for r in self._rows]), strict=True):
+            if rows.curve is not None:
+                bend = rows.bend(values, effects.transpose(1, 3, 0, 2))
+                bends[:, end - len(rows.unit) : end] = np.atleast_2d(bend).swapaxes(-1, -2)
         propagate(
             weights,
             effects,
             slot(slots.OFFSET) + self._log_weights,
             loadings,
+            bends,
             self._bounds,
             baselines,
             totals,

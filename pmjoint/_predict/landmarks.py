@@ -8,19 +8,23 @@ import numpy as np
 import pandas as pd
 
 from .._data import columns as col
-from .._data.cohort import Cohort
+from .._data.cohort import LATENT_CLASS, Cohort
 from .._data.events import among
 from .._data.times import read_subject_times
-from .._errors import SpecificationError, few
+from .._errors import DataError, SpecificationError, few
+from .._kernel.likelihood import Likelihood
+from .._kernel.shard import Shard
 from .._model.design import Design
 from .._model.marker import MarkerModel
 from .._model.measurement import Values
 from .._model.records import Records
+from .._quadrature.rules import FINE_TIME_NODES, risk_rule
 from .._threads import CORES
 from .._typing import Floats, Ints
 
 MAX_ROWS = 100_000_000  # of a result
 TIME_NODES = 15
+_NEW = "(a new group)"
 _CELLS = 2_000_000  # results held at once by each thread
 
 
@@ -32,6 +36,7 @@ def read_landmark_data(
     if isinstance(visits, pd.DataFrame) and visits.empty and subjects is not None:
         visits = None
     cohort = Cohort.read(visits, subjects, names, events)
+    _refuse_rows_without_outcomes(design, cohort)
     if landmark is None:
         landmark = _last_values(design, cohort)
     else:
@@ -41,7 +46,7 @@ def read_landmark_data(
 
 
 def at_landmark(design: Design, cohort: Cohort, landmark: Floats) -> Records:
-    cohort = replace(cohort, landmark=landmark)
+    design, cohort = design.for_cohort(cohort), design.labelled(replace(cohort, landmark=landmark))
     present = {k: m for k, m in design.markers.items() if _is_measured(m, cohort, design)}
     nothing = Values(np.empty(0, np.intp), *np.empty((5, 0)))
     values = {k: m.read(cohort) if k in present else nothing for k, m in design.markers.items()}
@@ -106,6 +111,17 @@ def _is_measured(marker: MarkerModel, cohort: Cohort, design: Design) -> bool:
     return not absent
 
 
+def _refuse_rows_without_outcomes(design: Design, cohort: Cohort) -> None:
+    names = cohort.names
+    absent = [name for name in (names.status, names.follow_up) if not cohort.has(name)]
+    has_rows = names.start is not None and cohort.has(names.start)
+    if absent and has_rows and cohort.events is None and not design.graph.is_competing:
+        raise DataError(
+            f"The (start, stop] rows have no column {few(absent)}, so their events cannot be read. "
+            "Add it, or give the events so far as `events=`, which may have no rows."
+        )
+
+
 def _refuse_earlier_events(design: Design, cohort: Cohort, landmark: Floats) -> None:
     names = cohort.names
     if not cohort.has(names.status) or not design.causes:
@@ -135,7 +151,25 @@ def profiles(design: Design, covariates: Any, landmark: Any) -> tuple[Records, p
     subjects = frame.drop(columns=unused, errors="ignore").assign(
         **{design.names.id: range(len(frame))}
     )
-    return read_landmark_data(design, None, subjects, landmark), frame
+    # Without its column, a profile is of a group that the fit has not seen.
+    subjects = subjects.assign(
+        **{g.column: _NEW for g in design.groups if g.column not in subjects}
+    )
+    records = read_landmark_data(design, None, subjects, landmark)
+    if design.membership is not None and LATENT_CLASS in frame:
+        classes = col.read_factor(frame[LATENT_CLASS], list(range(design.membership.k))).codes
+        col.refuse(classes < 0, frame.index, f"Column {LATENT_CLASS!r} is missing")
+        records = records.in_classes(classes.astype(np.intp))
+    return records, frame
+
+
+def class_shares(records: Records, run: Ints, draws: Floats) -> Floats:
+    """Return latent classes' probabilities at the landmark, shape (draws, subjects, classes)."""
+    if not records.is_mixture:
+        return np.ones((len(draws), len(run), 1))
+    likelihood, design = Likelihood(records, FINE_TIME_NODES, subjects=run, cores=1), records.design
+    rule = design.effects.rule(risk_rule(design.directions), design.directions)
+    return np.array([likelihood.by_subject(Shard.class_shares, p, rule, 1) for p in draws])
 
 
 def refuse_unobserved(design: Design, landmark: Floats, times: Floats) -> None:

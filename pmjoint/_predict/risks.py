@@ -15,7 +15,7 @@ from .._model.design import Design
 from .._model.records import Records
 from .._report.table import Table, summarise, with_keys
 from .._threads import spread
-from .._typing import Floats
+from .._typing import Floats, Ints
 from . import competing, histories, landmarks
 
 _PICTURES = {"risk": "plot_risks", "state": "plot_states", "count": "plot_counts"}
@@ -43,16 +43,26 @@ def forecast[T](
     landmarks.refuse_unobserved(design, records.outcomes.end, times)
     landmarks.refuse_stopped_clocks(design, records.outcomes.end, times)
     runs = landmarks.runs(len(ids), len(draws), count * times.shape[1])
-    if design.graph.is_competing:
-        risks = competing.forecaster(records, draws, times)
+    is_simple = design.graph.is_competing and not design.has_curved_hazards
+    if is_simple:
+        forecasters = [competing.forecaster(each, draws, times) for each in records.classes]
+    else:
+        forecasters = [histories.forecaster(each, draws, times, what) for each in records.classes]
+        runs = [
+            part for run in runs for part in np.array_split(run, -(-len(run) // _MOST_IN_A_RUN))
+        ]
+
+    def results(run: Ints) -> T:
+        found = forecasters[0](run)
+        if records.is_mixture:
+            shares = landmarks.class_shares(records, run, draws)[..., None, None]
+            found = found * shares[:, :, 0]
+            for c, each in enumerate(forecasters[1:], 1):
+                found += each(run) * shares[:, :, c]
         # The causes come first, and then event-free, which is the first state.
-        order = np.roll(np.arange(count), 1 * (what == "state"))
-        return spread(
-            lambda run: reduce(risks(run) if what == "risk" else risks(run)[:, :, order]), runs
-        )
-    results = histories.forecaster(records, draws, times, what)
-    runs = [part for run in runs for part in np.array_split(run, -(-len(run) // _MOST_IN_A_RUN))]
-    return spread(lambda run: reduce(results(run)), runs)
+        return reduce(np.roll(found, 1, axis=2) if is_simple and what == "state" else found)
+
+    return spread(results, runs)
 
 
 def _table(

@@ -117,13 +117,17 @@ def _add_sampled(
         np.zeros(design.effects.q),
         covariance(design, conditional.params),
         dims=(subjects, dimension("effect", design.effects.labels)),
-        default_transform=_partly_centred(model, laplace, rule, histories.subject),
+        default_transform=_partly_centred(model, laplace, rule, conditional.units(histories)),
     )
+    by_unit = b[conditional.units(histories)]
+    terms, name = conditional.events(histories, by_unit), "events"
+    if model.records.is_mixture:
+        # Classes are summed over, so a subject's values and events make one term.
+        terms, name = terms + conditional.markers(histories, by_unit), "classes"
     for marker in design.markers.values():
-        if marker.state["count"]:
+        if marker.state["count"] and not model.records.is_mixture:
             conditional.observe(marker, b)
-    events = conditional.by_subject(conditional.events(histories, b[histories.subject]))
-    pm.Potential(unused("events"), events, dims=subjects)
+    pm.Potential(unused(name), conditional.by_subject(histories, terms), dims=subjects)
     if model.records.is_truncated and in_pytensor:
         pm.Potential(unused("entry"), -Marginal(model, conditional, rule).log_entry())
     elif model.records.is_truncated:
@@ -143,7 +147,9 @@ def _partly_centred(
     means = b.mean(axis=1)
     centred = b - means[:, None]
     # How the means move with the markers' coefficients, for a posterior sd along each axis.
-    coef = np.concatenate([np.empty(0, np.intp), *(m.coef for m in model.design.markers.values())])
+    coef = np.concatenate(
+        [np.empty(0, np.intp), *(p.coef for p in model.design.sources.predictors.values())]
+    )
     variances, axes = np.linalg.eigh(laplace.covariance[np.ix_(coef, coef)])
     moves = np.zeros((*means.shape, len(coef)))
     for j, axis in enumerate((axes * np.sqrt(np.maximum(variances, 0))).T):

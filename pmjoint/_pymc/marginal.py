@@ -38,14 +38,16 @@ class Marginal:
 
         def own_term(b: Tensor) -> Tensor:
             assert extra is not None
-            return _at_nodes(extra, histories.subject, b)
+            return _at_nodes(extra, conditional.units(histories), b)
 
         def integrand(b: Tensor) -> Tensor:
-            terms = conditional.markers(histories.subject, b) + conditional.events(histories, b)
+            terms = conditional.markers(histories, b) + conditional.events(histories, b)
             return terms + own_term(b) if extra else terms
 
-        b, log_weights = self._nodes(len(histories.subject), False, own_term if extra else None)
-        total = conditional.by_subject(log_sum_exp(log_weights + integrand(b)))
+        b, log_weights = self._nodes(
+            len(conditional.units(histories)), False, own_term if extra else None
+        )
+        total = conditional.by_subject(histories, log_sum_exp(log_weights + integrand(b)))
         return (
             total[conditional.before_entry.subject].inc(-self.log_entry())
             if self.has_entry
@@ -59,8 +61,9 @@ class Marginal:
     def log_entry(self) -> Tensor:
         """Return the log chance of surviving to enter, for those whom that selected."""
         histories = self.conditional.before_entry
-        b, log_weights = self._nodes(len(histories.subject), True, None)
-        return log_sum_exp(log_weights + self.conditional.events(histories, b))
+        b, log_weights = self._nodes(len(self.conditional.units(histories)), True, None)
+        terms = log_sum_exp(log_weights + self.conditional.events(histories, b))
+        return self.conditional.by_subject(histories, terms)
 
     def _nodes(self, units: int, entry_only: bool, own_term: Extra | None) -> tuple[Tensor, Tensor]:
         """Return b, shape (units, nodes, q), and log weights that include its prior."""

@@ -97,12 +97,10 @@ class AdaptiveNodes(KernelOp):
         return self.integration.spanning(q, self.likelihood.rank).place(q, q)
 
     def compute(self, params: Floats) -> tuple[Floats, Floats]:
-        every = [
-            shard.entry if self.entry_only else shard.blocks for shard in self.likelihood.shards
-        ]
+        every = [shard.entry if self.entry_only else shard for shard in self.likelihood.shards]
         with np.errstate(all="ignore"):
             parts = [
-                blocks.nodes(np.array(params, float), self.nodes) for blocks in every if blocks
+                shard.blocks.nodes(np.array(params, float), self.nodes) for shard in every if shard
             ]
         most = max(log_weights.shape[1] for _, log_weights in parts)
         points = [np.pad(b, ((0, 0), (0, most - b.shape[1]), (0, 0)), "edge") for b, _ in parts]

@@ -86,8 +86,9 @@ class ParameterBuilder:
         """Create a variable of the markers or the hazards, after those that its prior reads."""
         own, coordinates = variable.positions.tolist(), self.priors.coordinates
         defaults = [i for i in own if self._is_normal_default(i)]
-        for i in defaults:
-            for position in [*(coordinates[i].combination or ()), coordinates[i].smoothed_by]:
+        for i in own:
+            read = coordinates[i].combination if i in defaults else None
+            for position in [*(read or ()), coordinates[i].smoothed_by]:
                 if position >= 0 and position not in own and position not in self.named:
                     self._variable(self._owner[position])
         coefficient, mean, shifts = self.priors.centring
@@ -180,6 +181,11 @@ class ParameterBuilder:
         match key:
             case "Fixed":
                 return pt.as_tensor(a)
+            case "HalfCauchy":
+                scale = (
+                    b if priors[0].smoothed_by < 0 else self.named.take([priors[0].smoothed_by])[0]
+                )
+                return pm.HalfCauchy(name, scale, **shape)
             case "HalfNormal":
                 return pm.HalfNormal(name, b, **shape)
             case "Beta" if np.min(lower) < 0:
@@ -203,7 +209,7 @@ class ParameterBuilder:
             ),
             None,
         )
-        if len(members) == 1 and dim is None:
+        if len(members) == 1 and dim is None and priors[0].smoothed_by < 0:
             sd = priors[0].b * abs(inverse[0, 0])
             self._centred.put(members, pm.Normal(name, mean[0], sd))
             return
@@ -211,8 +217,10 @@ class ParameterBuilder:
         scales = self.named.take(parents) if parents else None
         if parents and self._owner[parents[0]].dim is None:
             scales = pm.modelcontext(None)[self._owner[parents[0]].name]
-        is_walk = any("steps" in c.note for c in priors)
-        label = "MvNormal" if not parents else "RandomWalk" if is_walk else "PSpline"
+        if shrunk := next((c for c in priors if c.slab), None):
+            scales = shrunk.sd(scales)
+        kinds = {"steps": "RandomWalk", "differences": "PSpline", "Horseshoe": "Horseshoe"}
+        label = next((v for k, v in kinds.items() if any(k in c.note for c in priors)), "MvNormal")
         standardisation = self._standardisation(members, parents, inverse, peaks)
         sds = np.array([c.b for c in priors])
         self._centred.put(
@@ -236,7 +244,8 @@ class ParameterBuilder:
         for (child, parent), each in zip(whitening.pairs, whitening.evidence, strict=True):
             j = members.index(child)
             picks[j, parents.index(parent)], evidence[j] = 1, each
-            unit[j] = np.exp(self.laplace.mode.smoothing[parent].origin)
+            # The scale's own value is the sd in the coordinate, which is centre + scale x.
+            unit[j] = np.exp(self.laplace.mode.smoothing[parent].origin) * scale[j]
         origin = inverse @ (centre + scale * whitening.origin[index] - peaks)
         matrix = inverse @ (scale[:, None] * whitening.matrix[np.ix_(index, index)])
         return Standardisation(origin, matrix, picks, evidence[:, 0], evidence[:, 1], unit)

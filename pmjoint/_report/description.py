@@ -47,8 +47,9 @@ def describe_model(model: BoundModel) -> str:
     if unknown := state.get("unknown", state["subjects"] - known):
         lines.append(f"  and {unknown:,} events of unknown cause")
     lines += ["  none"] * (not design.causes)
+    has_effects = design.effects.q or design.membership
     lines.append(
-        f"Random effects: {design.specification.random_effects if design.effects.q else 'none'}"
+        f"Random effects: {design.specification.random_effects if has_effects else 'none'}"
     )
     if design.clock.is_delayed:
         lines.append(f"Delayed entry: population={design.clock.population!r}")

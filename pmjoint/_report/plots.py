@@ -145,6 +145,15 @@ def plot_hazard_ratios(frame: pd.DataFrame) -> Any:
     return figure
 
 
+def plot_association(frame: pd.DataFrame, label: str, reference: float) -> Any:
+    for ax, rows in _panels(frame, "cause"):
+        _band(ax, rows.rename(columns={"value": "time"}), centre="median")
+        ax.axhline(1, color="grey", lw=1)
+        ax.set(yscale="log", xlabel=_text(label), ylabel=f"hazard ratio against {reference:.3g}")
+        ax.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:g}"))
+    return ax.figure
+
+
 def plot_effects(frame: pd.DataFrame) -> Any:
     figure, axes = _grid(frame["mean"].shape[1])
     for ax, effect in zip(axes, frame["mean"], strict=True):

@@ -1,19 +1,22 @@
 """Tables for a paper: hazard ratios, baselines, and subjects' effects."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from .._data.cohort import LATENT_CLASS
 from .._data.times import read_time_list
-from .._errors import SpecificationError
+from .._inference.pointwise import Pointwise
 from .._inference.posterior import Posterior
 from .._kernel.shard import Shard
 from .._model import slots
-from .._model.rows import Rows, factors
+from .._model.records import Records
+from .._model.rows import factors
 from .._threads import split, spread
-from .._typing import Floats
+from .._typing import Floats, Ints
 from .table import Table, tails
 
 
@@ -82,15 +85,30 @@ def random_effects(posterior: Posterior, draws: Floats, values: Floats | None) -
     return Table.of(pd.DataFrame(np.hstack([mean, sd]), ids, columns), "plot_effects")
 
 
-def class_probabilities(posterior: Posterior, draws: Floats) -> pd.DataFrame:
-    posterior.model.design.require("random effects")
-    if posterior.model.design.effects.is_continuous:
-        raise SpecificationError("Only a model with random_effects=Discrete(k) has classes.")
-    shares = given_params(posterior, Shard.shares)
-    frame = pd.DataFrame(
-        average(lambda params, _: shares(params), draws), posterior.model.study.ids
+def over_classes(
+    posterior: Posterior,
+    make: Callable[[Posterior], Callable[[Floats, Any], Floats]],
+    subject: Ints,
+) -> Callable[[Floats, Any], Floats]:
+    """Average a function of the parameters over latent classes. Its last axis is by `subject`."""
+    functions = [make(part) for part in posterior.classes]
+    if len(functions) == 1:
+        return functions[0]
+    posterior.pointwise  # noqa: B018  # built once, before the threads need it
+
+    def mixed(params: Floats, rng: Any) -> Floats:
+        shares = posterior.class_shares(params)[subject].T
+        return np.sum([w * f(params, rng) for w, f in zip(shares, functions, strict=True)], axis=0)
+
+    return mixed
+
+
+def class_probabilities(records: Records, likelihood: Pointwise, draws: Floats) -> pd.DataFrame:
+    method, name = (
+        (Shard.class_shares, LATENT_CLASS) if records.is_mixture else (Shard.shares, "point")
     )
-    return frame.rename_axis(columns="point")
+    shares = average(lambda params, _: likelihood.by_subject(method, params, 1), draws)
+    return pd.DataFrame(shares, records.cohort.ids).rename_axis(columns=name)
 
 
 def linear_predictor(posterior: Posterior, times: Any, draws: Floats) -> pd.DataFrame:
@@ -100,17 +118,26 @@ def linear_predictor(posterior: Posterior, times: Any, draws: Floats) -> pd.Data
         grid = read_time_list(times)
         subject, time = np.repeat(subject, len(grid)), np.tile(grid, len(subject))
     design.require("hazards")
-    predictors = []
-    for cause, rows in zip(
-        design.causes.values(), records.hazards_at(subject, time)[0], strict=True
-    ):
-        terms = [t for t in rows.terms if t.first in cause.coef or t.slot >= slots.LOADING]
-        predictors.append(Rows(rows.kind, rows.unit, tuple(terms)))
-    means = given_params(posterior, Shard.means)
 
-    def evaluate(params: Floats, _: Any) -> Floats:
-        effects = means(params)
-        return np.array([rows.predictor(factors(params), effects) for rows in predictors])
+    def in_class(part: Posterior) -> Callable[[Floats, Any], Floats]:
+        means, predictors = given_params(part, Shard.means), []
+        for cause, rows in zip(
+            design.causes.values(), part.model.records.hazards_at(subject, time)[0], strict=True
+        ):
+            # All but the baseline's terms.
+            own = (
+                t
+                for t in rows.terms
+                if t.first in cause.coef or t.slot >= slots.LOADING or t.level is not None
+            )
+            predictors.append(replace(rows, terms=tuple(own)))
 
+        def evaluate(params: Floats, _: Any) -> Floats:
+            effects = means(params)
+            return np.array([rows.predictor(factors(params), effects) for rows in predictors])
+
+        return evaluate
+
+    evaluate = over_classes(posterior, in_class, subject)
     index = pd.MultiIndex.from_arrays([records.cohort.ids[subject], pd.Index(time, name="time")])
     return pd.DataFrame(average(evaluate, draws).T, index, pd.Index(design.causes, name="cause"))

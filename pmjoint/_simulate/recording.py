@@ -7,8 +7,9 @@ import numpy as np
 from .._data.outcomes import Outcomes
 from .._model.courses import states_before
 from .._model.graph import Graph
+from .._model.outcomes import is_seen_at_visits
 from .._model.records import Records
-from .._ragged import sort_keys, split_keys
+from .._ragged import ragged, sort_keys, split_keys
 from .._typing import Floats, Ints
 
 
@@ -18,6 +19,7 @@ class Recording(NamedTuple):
     unknown: float  # the share of last events without a cause
     interval_censored: float  # the share of those that are found at a visit
     unwatched: float  # the share of subjects whose hidden transitions are
+    check_gaps: Floats  # the times between checks for those, unless the checks are the visits
 
     @classmethod
     def of(cls, records: Records) -> Self:
@@ -28,13 +30,18 @@ class Recording(NamedTuple):
         is_last, is_hidden = graph.is_absorbing[events.kind], np.isin(events.kind, hidden)
         is_inexact, is_unknown = events.after < events.time, events.kind == len(graph.statuses)
         pairs = (is_unknown, is_last), (is_inexact, is_last), (is_inexact, is_hidden)
-        return cls(graph, hidden, *((some & of).sum() / (of.sum() or 1) for some, of in pairs))
+        unknown, last, unwatched = ((some & of).sum() / (of.sum() or 1) for some, of in pairs)
+        gaps = (events.time - events.after)[is_inexact & is_hidden]
+        if not hidden or is_seen_at_visits(records.cohort, outcomes.entry):
+            gaps = np.empty(0)
+        return cls(graph, hidden, unknown, last, unwatched, gaps)
 
     def apply(
         self, true: Outcomes, visits: Any, censoring: Floats, rng: np.random.Generator
     ) -> Outcomes:
         """`visits` are sorted keys of those that would happen if follow-up went on."""
-        outcomes = self._at_visits(true, visits, rng) if self.hidden and len(visits) else true
+        checks = self._checks(true.entry, censoring, rng) if len(self.check_gaps) else visits
+        outcomes = self._at_visits(true, checks, rng) if self.hidden and len(checks) else true
         events, cause, end = outcomes.events, outcomes.cause.copy(), outcomes.end.copy()
         after, time, kind = events.after.copy(), events.time.copy(), events.kind.copy()
         last = np.flatnonzero(self.graph.is_absorbing[kind])
@@ -50,6 +57,13 @@ class Recording(NamedTuple):
         seen = np.where(outcomes.seen < outcomes.end, outcomes.seen, end)
         events = events._replace(after=after, time=time, kind=kind)
         return outcomes._replace(end=end, seen=seen, cause=cause, events=events)
+
+    def _checks(self, entry: Floats, censoring: Floats, rng: np.random.Generator) -> Any:
+        """Check each subject at even gaps. A long one is likelier to have held a transition."""
+        chances = 1 / self.check_gaps
+        gap = rng.choice(self.check_gaps, len(entry), p=chances / chances.sum())
+        subject, step = ragged(((censoring - entry) // gap).astype(np.intp))
+        return sort_keys(subject, entry[subject] + (step + 1) * gap[subject])
 
     def _at_visits(self, true: Outcomes, visits: Any, rng: np.random.Generator) -> Outcomes:
         """Find hidden transitions at the next visit, and lose those that no visit follows."""

@@ -8,13 +8,12 @@ from .._data.outcomes import Events, Outcomes
 from .._data.study import StudyData
 from .._errors import SpecificationError
 from .._inference.bound import BoundModel
-from .._model import slots
 from .._model.design import Design
 from .._model.records import Records
-from .._model.rows import Rows, factors
-from .._ragged import sort_keys, unit_rows
+from .._model.rows import Rows, factors, for_units, total
+from .._ragged import sort_keys
 from .._threads import split
-from .._typing import Floats, Seed
+from .._typing import Floats, Ints, Seed
 from . import schedule
 from .events import EventSimulator
 from .recording import Recording
@@ -38,17 +37,22 @@ class Simulator:
 
     def __init__(self, records: Records, plan: Schedule, run: range) -> None:
         self._design = design = records.design
-        self._cohort, self._first = cohort, first = plan.cohort, run.start
+        self._cohort, self._first = cohort, first = design.labelled(plan.cohort), run.start
         planned, subjects = Records(design, cohort, plan.outcomes, {}), np.array(run)
         self._censoring, self._entry = plan.outcomes.end[subjects], plan.outcomes.entry[subjects]
-        before = planned.before_entry(subjects)
-        exposures = (
-            planned.event_rows(before, _TIME_NODES)[: len(design.causes)]
-            if len(before.subject)
-            else []
+        before, self._before = planned.before_entry(subjects), []
+        for own in planned.classes:
+            rows = own.event_rows(before, _TIME_NODES) if len(before.subject) else []
+            exposures = [r for r in rows[: len(design.causes)] if len(r.unit)]
+            self._before.append(
+                [r.take(slice(None), before.subject[r.unit] - first) for r in exposures]
+            )
+        self._events = [EventSimulator(own, subjects) for own in planned.classes]
+        self._cohorts, self._recording = (
+            [own.cohort for own in planned.classes],
+            Recording.of(records),
         )
-        self._before = [r.take(slice(None), before.subject[r.unit] - first) for r in exposures]
-        self._events, self._recording = EventSimulator(planned, subjects), Recording.of(records)
+        self._all_entries = plan.outcomes.entry
         # The kind of event that sets a marker's visits, after those that are planned up to entry.
         hazards = design.specification.hazards
         self._visit_kinds = {
@@ -64,42 +68,54 @@ class Simulator:
             self._rows[name] = self._marker_rows(name, self._planned[name])
         self._visits = sort_keys(owner - first, time)
 
-    def _marker_rows(self, name: str, at: Measured) -> tuple[Rows, Floats, Floats, Floats]:
-        """Return a marker's predictor, trials, offsets and gaps."""
+    def _marker_rows(
+        self, name: str, at: Measured
+    ) -> tuple[list[list[Rows]], Floats, Floats, Floats]:
+        """Return a marker's predictors in each latent class, and its trials, offsets and gaps."""
         marker, cohort = self._design.markers[name], self._cohort
-        rows = marker.trajectory(cohort, at.subject, at.time).take(
-            slice(None), at.subject - self._first
-        )
+        rows = [
+            marker.trajectories(c, at.subject, at.time, at.subject - self._first)
+            for c in self._cohorts
+        ]
         trials, offset = (
             marker.option(option, cohort, at.visit) for option in ("trials", "offset")
         )
         return rows, trials, offset, marker.gaps(cohort, at.subject, at.time)
 
-    def _effects(self, params: Floats, rng: np.random.Generator) -> Floats:
-        """Draw b among those who survive to enter, by rejection."""
-        effects = self._design.effects.sample(rng, params, len(self._entry))
-        if not (self._before and effects.size):
-            return effects
-        pending, values = np.unique(np.concatenate([r.unit for r in self._before])), factors(params)
-        linear = [_at_parameters(rows, values, effects.shape[1]) for rows in self._before]
-        least = np.full(len(effects), np.inf)
-        for _ in range(_ENTRY_TRIES):
-            proposal, hazard = (
-                self._design.effects.sample(rng, params, len(pending)),
-                np.zeros(len(pending)),
-            )
-            for rows, (offset, loadings) in zip(self._before, linear, strict=True):
-                unit, row = unit_rows(rows.unit, pending)
-                rates = np.exp(offset[row] + (loadings[row] * proposal[unit]).sum(axis=1))
-                hazard += np.bincount(unit, rates, len(pending))
+    def _effects(self, params: Floats, rng: np.random.Generator) -> tuple[Ints, Floats]:
+        """Draw the latent class and b among those who survive to enter, by rejection."""
+        design, size = self._design, len(self._entry)
+        bounds = np.empty((size, 0))
+        if design.membership is not None:
+            shares = design.membership.probabilities(self._cohort, self._all_entries, params)
+            bounds = shares[self._first : self._first + size].cumsum(axis=1)[:, :-1]
+
+        def propose(who: Ints) -> tuple[Ints, Floats]:
+            uniform = rng.random((len(who), 1)) if bounds.size else 0.0
+            return (bounds[who] < uniform).sum(axis=1), design.effects.sample(rng, params, len(who))
+
+        classes, effects = propose(np.arange(size))
+        pending = np.unique(
+            np.concatenate([np.empty(0, np.intp), *(r.unit for r in self._before[0])])
+        )
+        least = np.full(size, np.inf)
+        for _ in range(_ENTRY_TRIES if len(pending) else 0):
+            (chosen, proposal), hazard = propose(pending), np.zeros(len(pending))
+            for c, own in enumerate(self._before):
+                for rows in own:
+                    hazard += (chosen == c) * total(for_units(rows, pending), params, proposal)
             accepted = hazard < rng.exponential(size=len(pending))
             # If entry is all but impossible, the likeliest proposal stands.
             better = accepted | (hazard < least[pending])
-            effects[pending[better]], least[pending[better]] = proposal[better], hazard[better]
-            pending = pending[~accepted]
-            if not len(pending):
+            who = pending[better]
+            classes[who], effects[who], least[who] = (
+                chosen[better],
+                proposal[better],
+                hazard[better],
+            )
+            if not len(pending := pending[~accepted]):
                 break
-        return effects
+        return classes, effects
 
     def _with_visits(self, name: str, events: Events) -> Measured:
         """Add a marker's simulated visits to its planned ones."""
@@ -124,16 +140,28 @@ class Simulator:
         values: dict[str, Measured] = {}
         visits = self._visits
         with np.errstate(over="ignore", invalid="ignore"):
-            effects = self._effects(params, rng)
-            outcomes, is_cut = self._events.draw(params, effects, rng, most)
+            classes, effects = self._effects(params, rng)
+            # Everyone has a history in each class, and keeps that of their own.
+            every, cuts = zip(
+                *(each.draw(params, effects, rng, most) for each in self._events), strict=True
+            )
+            outcomes, is_cut = every[0], any(cuts)
+            if len(every) > 1:
+                outcomes = Outcomes.join(list(every)).take(
+                    classes * len(classes) + np.arange(len(classes))
+                )
             for name, marker in self._design.markers.items():
                 at, (rows, trials, offset, gaps) = self._planned[name], self._rows[name]
                 if name in self._visit_kinds:
                     at = self._with_visits(name, outcomes.events)
                     rows, trials, offset, gaps = self._marker_rows(name, at)
-                u = rows.predictor(factors(params), effects) + offset
-                at = at._replace(y=marker.draw(rng, params, u, trials, gaps))
-                values[name] = Measured._make(x[at.time <= outcomes.end[rows.unit]] for x in at)
+                unit = at.subject - self._first
+                every_u = np.array(
+                    [[r.predictor(factors(params), effects) for r in own] for own in rows]
+                )
+                u, *second = every_u[classes[unit], :, np.arange(len(unit))].T
+                at = at._replace(y=marker.draw(rng, params, trials, gaps, u + offset, *second))
+                values[name] = Measured._make(x[at.time <= outcomes.end[unit]] for x in at)
         if self._design.hidden and values:
             # A state is seen with a marker's value.
             keys = [sort_keys(at.subject - self._first, at.time) for at in values.values()]
@@ -141,12 +169,6 @@ class Simulator:
         return Simulated(
             self._recording.apply(outcomes, visits, self._censoring, rng), values, is_cut
         )
-
-
-def _at_parameters(rows: Rows, values: Floats, q: int) -> tuple[Floats, Floats]:
-    """Return exposure rows' offsets, with their log weights added, and loadings (rows, q)."""
-    loadings = np.stack([rows.slot(slots.LOADING + d, values) for d in range(q)], axis=1)
-    return rows.slot(slots.OFFSET, values) + np.log(rows.slot(slots.WEIGHT, values)), loadings
 
 
 def runs(design: Design, plan: Schedule) -> list[range]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import SpecificationError, choose, few
-from .._terms.families import FAMILIES
+from .._terms.zeros import FAMILIES
 
 
 def _number_or_column(option: str, value: Any) -> float | str:
@@ -34,7 +34,9 @@ class Marker:
         The random effects, with an intercept unless it says "0 +".
     family : str
         "normal", "student_t", "bernoulli", "binomial", "poisson", "negative_binomial", "gamma",
-        "beta" or "ordinal".
+        "beta", "ordinal" or "beta_binomial". With a part for zeros: "zero_inflated_poisson",
+        "zero_inflated_negative_binomial", "hurdle_poisson", "hurdle_negative_binomial",
+        "hurdle_lognormal" or "hurdle_gamma".
     trials : int or str, optional
         A binomial marker's number of trials, or the column that holds it.
     offset : str, optional
@@ -45,6 +47,11 @@ class Marker:
         column. A value at or beyond a limit is known only to be so.
     correlation : "ar1", optional
         Gives a normal marker's residuals the correlation exp(-gap / range).
+    scale, scale_random : str, optional
+        The fixed and the random effects of a normal marker's log sigma. They default to "1" and
+        to none.
+    zero, zero_random : str, optional
+        The same, for the logit of a zero that the rest of the family does not explain.
     """
 
     formula: str
@@ -56,6 +63,10 @@ class Marker:
     lower_limit: float | str | None = None
     upper_limit: float | str | None = None
     correlation: str | None = None
+    scale: str | None = None
+    scale_random: str | None = None
+    zero: str | None = None
+    zero_random: str | None = None
 
     def __post_init__(self) -> None:
         family = choose(FAMILIES, self.family, "family")
@@ -82,6 +93,11 @@ class Marker:
             raise SpecificationError(
                 "A marker can have detection limits or serial correlation, but not both. "
                 "A spline of time in `random=` also lets nearby values move together."
+            )
+        if (self.scale or self.scale_random) and (self.has_limits or self.correlation):
+            raise SpecificationError(
+                "A marker with `scale=` can have neither detection limits nor serial correlation. "
+                "Each of the three works alone."
             )
 
     @property

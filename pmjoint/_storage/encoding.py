@@ -53,5 +53,5 @@ def _restored(value: dict[str, Any]) -> Any:
         return value
     ((tag, content),) = value.items()
     if tag == "__pairs__":
-        return dict(content)
+        return {tuple(key) if isinstance(key, list) else key: item for key, item in content}
     return _TAGS[tag][2](content) if tag in _TAGS else value

@@ -10,7 +10,10 @@ from .._inference.bound import BoundModel
 
 def refuse_identifiers(model: BoundModel) -> None:
     """Raise if a formula's text, levels or coefficients stand for single subjects."""
-    cohort, design = model.study.cohort, model.design
+    cohort, design = model.records.cohort, model.design
+    for group in design.groups:
+        if (np.bincount(group.codes(cohort)) == 1).mean() > 0.5:
+            raise _refusal(f"Column {group.column!r}")
     for formula in design.predictors:
         for name, levels in formula.state["levels"].items():
             if name == cohort.names.id or (levels and _levels_are_subjects(cohort, name)):

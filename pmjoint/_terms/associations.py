@@ -19,7 +19,7 @@ class Trajectory(Protocol):
 
     def at(self, subject: Ints, time: Floats, covariates_at: Floats) -> Floats: ...
 
-    def integral(self, subject: Ints, time: Floats) -> Floats: ...
+    def integral(self, subject: Ints, time: Floats, decay: float = 0.0) -> Floats: ...
 
 
 def _value(marker: Trajectory, subject: Ints, time: Floats) -> Floats:
@@ -37,26 +37,52 @@ def _slope(marker: Trajectory, subject: Ints, time: Floats) -> Floats:
     return rise / (after - before)[:, None]
 
 
-def _area(marker: Trajectory, subject: Ints, time: Floats) -> Floats:
-    return marker.integral(subject, time)
+def _change(marker: Trajectory, subject: Ints, time: Floats, window: float = np.inf) -> Floats:
+    return _value(marker, subject, time) - _value(marker, subject, np.maximum(time - window, 0))
 
 
-def _mean(marker: Trajectory, subject: Ints, time: Floats) -> Floats:
+def _area(
+    marker: Trajectory,
+    subject: Ints,
+    time: Floats,
+    window: float = np.inf,
+    half_life: float = np.inf,
+) -> Floats:
+    decay = np.log(2) / half_life
+    if np.isinf(window):
+        return marker.integral(subject, time, decay)
+    both = marker.integral(
+        np.r_[subject, subject], np.r_[time, np.maximum(time - window, 0)], decay
+    )
+    return both[: len(time)] - np.exp(-decay * window) * both[len(time) :]
+
+
+def _mean(
+    marker: Trajectory,
+    subject: Ints,
+    time: Floats,
+    window: float = np.inf,
+    half_life: float = np.inf,
+) -> Floats:
     time = np.maximum(time, 1e-12 * marker.horizon)
-    return marker.integral(subject, time) / time[:, None]
+    span, decay = np.minimum(time, window), np.log(2) / half_life
+    weight = -np.expm1(-decay * span) / decay if decay else span
+    return _area(marker, subject, time, window, half_life) / weight[:, None]
 
 
 class Association(NamedTuple):
     """A linear function of a trajectory. Without `rows`, it is the random effects themselves."""
 
-    rows: Callable[[Trajectory, Ints, Floats], Floats] | None
+    rows: Callable[..., Floats] | None  # of a trajectory, subjects, times and any `options`
+    options: tuple[str, ...] = ()  # keywords that take a time above 0
 
 
 ASSOCIATIONS = {
     "value": Association(_value),
     "slope": Association(_slope),
-    "area": Association(_area),
-    "mean": Association(_mean),
+    "change": Association(_change, ("window",)),
+    "area": Association(_area, ("window", "half_life")),
+    "mean": Association(_mean, ("window", "half_life")),
     "shared": Association(None),
 }
 
@@ -67,6 +93,12 @@ class Link(NamedTuple):
     kind: str
     marker: str
     lag: float
+    options: tuple[tuple[str, float], ...] = ()
+
+    @property
+    def lags(self) -> list[float]:
+        """The delays with which it follows a jump or a bend in the trajectory."""
+        return [self.lag, *(self.lag + value for name, value in self.options if name == "window")]
 
 
 def read_link(text: str, call: ast.Call, markers: Collection[str]) -> Link:
@@ -81,12 +113,18 @@ def read_link(text: str, call: ast.Call, markers: Collection[str]) -> Link:
     marker = col.find(marker, markers) or marker
     if marker not in markers:
         raise SpecificationError(f"{text!r} names no marker. {suggest(marker, markers)}")
-    match keywords:
-        case []:
-            return Link(kind, marker, 0.0)
-        case [ast.keyword(arg="lag", value=ast.Constant(value=int() | float() as lag))]:
-            if ASSOCIATIONS[kind].rows:
-                return Link(kind, marker, float(lag))
-    raise SpecificationError(
-        f"Cannot use {text!r}: the only option is lag=, of 0 or more, and not for shared()."
-    )
+    allowed, given = ["lag", *ASSOCIATIONS[kind].options] * bool(ASSOCIATIONS[kind].rows), {}
+    for keyword in keywords:
+        value = getattr(keyword.value, "value", None)
+        if (
+            keyword.arg not in allowed
+            or not isinstance(value, int | float)
+            or not (value or keyword.arg == "lag")
+        ):
+            options = ", ".join(f"{name}=" for name in allowed) or "none"
+            raise SpecificationError(
+                f"Cannot use {text!r}: the options of {kind}() are {options}. Each takes a time "
+                "above 0, or for lag=, of 0 or more."
+            )
+        given[str(keyword.arg)] = float(value)
+    return Link(kind, marker, given.pop("lag", 0.0), tuple(sorted(given.items())))

@@ -1,4 +1,7 @@
-"""The distributions of markers. A family is one class here, and an entry in `FAMILIES`."""
+"""The distributions of markers. A family is one class here, and an entry in `FAMILIES`.
+
+`zeros` adds those that have a part for zeros.
+"""
 
 from itertools import pairwise
 from typing import Any, ClassVar
@@ -116,7 +119,7 @@ def addresses(family: Family) -> tuple[int, ...]:
 class Normal(Family):
     """The kernel integrates these values exactly, so `density` serves only censored ones."""
 
-    options = ("lower_limit", "upper_limit", "correlation")
+    options = ("lower_limit", "upper_limit", "correlation", "scale", "scale_random")
 
     @staticmethod
     def density(u: Lanes, y: Lanes, side: Lanes, sigma: Lanes, b: Lanes) -> Density:
@@ -222,6 +225,47 @@ class Binomial(Bernoulli):
     def normaliser(u: Lanes, y: Lanes, n: Lanes, a: Lanes, b: Lanes) -> Density:
         ways = log_gamma(n + 1.0)[0] - log_gamma(y + 1.0)[0] - log_gamma(n - y + 1.0)[0]
         return ways, u, u, 0.0 * u, 0.0 * u
+
+
+class BetaBinomial(Binomial):
+    @staticmethod
+    def density(u: Lanes, y: Lanes, n: Lanes, precision: Lanes, b: Lanes) -> Density:
+        p, q = 1.0 / (1.0 + exp(-u)), 1.0 / (1.0 + exp(u))
+        yes, no, change = (
+            log_gamma(y + p * precision),
+            log_gamma(n - y + q * precision),
+            precision * p * q,
+        )
+        one, two = log_gamma(p * precision), log_gamma(q * precision)
+        slope = change * (yes[1] - one[1] - no[1] + two[1])
+        curve = change * change * (one[2] + two[2] - yes[2] - no[2]) - slope * (q - p)
+        by_precision = p * (yes[1] - one[1]) + q * (no[1] - two[1])
+        return yes[0] + no[0] - one[0] - two[0], slope, curve, by_precision, 0.0 * u
+
+    @staticmethod
+    def normaliser(u: Lanes, y: Lanes, n: Lanes, precision: Lanes, b: Lanes) -> Density:
+        ways = log_gamma(n + 1.0)[0] - log_gamma(y + 1.0)[0] - log_gamma(n - y + 1.0)[0]
+        top, bottom = log_gamma(precision), log_gamma(n + precision)
+        return ways + top[0] - bottom[0], u, u, top[1] - bottom[1], 0.0 * u
+
+    def parameters(self, noise: float) -> dict[str, Coordinate]:
+        return {"precision": log_normal(10.0, 1.5)}
+
+    def variance(self, mean: Floats, n: Floats, a: Floats, b: Floats) -> Floats:
+        return mean * (1 - mean / n) * (a + n) / (a + 1)
+
+    def sample(
+        self, rng: np.random.Generator, mean: Floats, n: Floats, a: Floats, b: Floats
+    ) -> Any:
+        share = np.clip(mean / n, 1e-12, 1 - 1e-12)
+        return rng.binomial(n.astype(int), rng.beta(share * a, (1 - share) * a))
+
+    def distribution(self, pm: Any, u: Tensor, n: Floats, *own: Tensor) -> Tensor:
+        (precision,) = own
+        shares = pm.math.sigmoid(u), pm.math.sigmoid(-u)
+        return pm.BetaBinomial.dist(
+            n=n.astype(int), alpha=precision * shares[0], beta=precision * shares[1]
+        )
 
 
 class Poisson(Family):
@@ -443,6 +487,7 @@ FAMILIES: dict[str, Family] = {
     "student_t": StudentT(),
     "bernoulli": Bernoulli(),
     "binomial": Binomial(),
+    "beta_binomial": BetaBinomial(),
     "poisson": Poisson(),
     "negative_binomial": NegativeBinomial(),
     "gamma": Gamma(),

@@ -69,7 +69,7 @@ class Layout:
 class Coordinate(NamedTuple):
     """A linear combination of the parameters, and its independent default prior."""
 
-    # "Normal", "HalfNormal", "LogNormal", "Beta" (to the bounds), "Fixed" or "PyMC"
+    # "Normal", "HalfNormal", "LogNormal", "HalfCauchy", "Beta" (to the bounds), "Fixed" or "PyMC"
     distribution: str
     a: float  # mu, or Beta's alpha
     b: float  # sigma, or Beta's beta
@@ -81,6 +81,11 @@ class Coordinate(NamedTuple):
     is_gap: bool = False  # a user's prior applies to the combination, not to the parameter
     start: float | None = None  # where the mode search begins, if not at the prior's centre
     unit: float | None = None  # a typical distance from `start`, if not the prior's sd
+    slab: float = 0.0  # if above 0, the sigma that `smoothed_by` gives levels off at this
+
+    def sd(self, scale: Any) -> Any:
+        """Return the sigma that a value of `smoothed_by` gives, with NumPy or PyTensor."""
+        return scale / (1 + (scale / self.slab) ** 2) ** 0.5 if self.slab else scale
 
     @property
     def typical(self) -> float:
@@ -120,6 +125,10 @@ class Coordinate(NamedTuple):
             return np.full(size, self.a)
         if self.distribution == "Beta":
             return self.lower + (self.upper - self.lower) * rng.beta(self.a, self.b, size)
+        if self.distribution == "HalfCauchy":
+            return self.b * np.abs(rng.standard_cauchy(size))
+        if self.smoothed_by >= 0:
+            return rng.normal(size=size)
         bounds, is_log = np.array([self.lower, self.upper]), self.distribution == "LogNormal"
         bounds = np.log(bounds + 1e-300) if is_log else bounds
         drawn = truncnorm.rvs(*(bounds - self.a) / self.b, self.a, self.b, size, random_state=rng)

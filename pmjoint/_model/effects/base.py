@@ -52,7 +52,7 @@ class Effects(ABC):
     # If so, b is normal with mean 0, and is integrated by quadrature or sampled. Otherwise the
     # nodes of `rule` are its only values, and are summed exactly.
     is_continuous: ClassVar[bool] = True
-    has_many_modes: ClassVar[bool] = False  # if so, it has `starts` and `is_same_mode`
+    has_many_modes: ClassVar[bool] = False  # if so, it has `starts`
     takes_frailties: ClassVar[bool] = False  # it keeps each independent of all other effects
 
     @property
@@ -114,6 +114,11 @@ class Effects(ABC):
     def along(self, params: Floats, loadings: Floats) -> tuple[Floats, Floats]:
         """Give the distribution of `loadings` (rows, q) times b: values (nodes, rows), weights."""
 
+    def along_both(self, params: Floats, one: Floats, two: Floats) -> tuple[Floats, Floats, Floats]:
+        """As `along`, for the joint distribution under two sets of loadings."""
+        values, weights = self.along(params, one)
+        return values, self.along(params, two)[0], weights
+
     def covariance_index(self, size: int) -> Ints:
         """Find D's sds, then its correlations by row, among `size` parameters. -1 stands for 0."""
         return np.full(self.q * (self.q + 1) // 2, -1)
@@ -128,4 +133,4 @@ class Effects(ABC):
 
     def is_same_mode(self, params: Floats, known: Floats, sd: Floats) -> bool:
         """Say if `params` are near a `known` mode, whose posterior has these sds."""
-        raise NotImplementedError
+        return bool((np.abs(params - known) < 3 * sd)[sd > 0].all())

@@ -1,6 +1,5 @@
 """Random effects that take one of a few values."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from ..._quadrature.rules import Integration
 from ..._spec.prior import Prior
 from ..._terms.parameters import WIDE, Coordinate, Layout, log_normal
 from ..._typing import Floats
+from ..clusters import clusters
 from .base import CoordinateGroup, Effects, Rule
 
 _STARTS = 30
@@ -143,19 +143,8 @@ class DiscreteEffects(Effects):
         return points @ loadings.T, weights
 
     def starts(self, means: Floats) -> Iterator[Floats]:
-        from scipy.cluster.vq import kmeans2  # slow to import
-
-        # Clusters, which vary in the metric and in how far k-means has gone from its seeds.
-        rng, basis = np.random.default_rng(0), self.scales.basis
-        centred = np.linalg.solve(basis, means.T).T
-        for start in range(_STARTS):
-            unit = centred.std(axis=0) * np.exp(rng.normal(size=self.q) * (start > 1) / 2) + 1e-300
-            data = centred / unit + 1e-3 * rng.normal(size=centred.shape)
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # an empty cluster keeps its seed, which serves
-                points, labels = kmeans2(data, self.k, 1 if start % 2 else 10, minit="++", rng=rng)
-            counts = np.bincount(labels, minlength=self.k) + 1.0
-            yield self.coordinates(points * unit @ basis.T, counts / counts.sum())
+        for points, weights in clusters(means, self.scales.basis, self.k, _STARTS):
+            yield self.coordinates(points, weights)
 
     def is_same_mode(self, params: Floats, known: Floats, sd: Floats) -> bool:
         # The points may come in any order.

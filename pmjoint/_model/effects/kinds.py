@@ -5,16 +5,21 @@ from dataclasses import asdict, is_dataclass
 from typing import Any
 
 from ..._errors import SpecificationError, few
-from ..._spec.effects import Discrete
+from ..._spec.effects import Discrete, LatentClasses
 from ..scales import EffectScales
 from .absent import NoEffects
 from .base import Effects
 from .discrete import DiscreteEffects
-from .normal import NormalEffects
+from .normal import EffectsByMarker, IndependentEffects, NormalEffects
 
 # By the text that users give, or by the name of the class, whose fields are further arguments.
-EFFECTS: dict[str, Callable[..., Effects]] = {"normal": NormalEffects, "Discrete": DiscreteEffects}
-_SPECIFICATIONS = {"Discrete": Discrete}
+EFFECTS: dict[str, Callable[..., Effects]] = {
+    "normal": NormalEffects,
+    "independent": IndependentEffects,
+    "by_marker": EffectsByMarker,
+    "Discrete": DiscreteEffects,
+}
+_SPECIFICATIONS = {"Discrete": Discrete, "LatentClasses": LatentClasses}
 
 
 def describe_effects(spec: Any) -> tuple[str, dict[str, Any]]:
@@ -36,7 +41,8 @@ def restore_effects(kind: str, arguments: dict[str, Any]) -> Any:
 def create_effects(
     spec: Any, labels: list[str], scales: EffectScales, owners: list[str | None]
 ) -> Effects:
-    kind, arguments = describe_effects(spec)
+    # Classes are a factor of the formulas. Within them, the effects are normal.
+    kind, arguments = describe_effects("normal" if isinstance(spec, LatentClasses) else spec)
     if not labels and not arguments:
         return NoEffects(labels, scales, owners=owners)
     effects = EFFECTS[kind](labels, scales, *arguments.values(), owners=owners)

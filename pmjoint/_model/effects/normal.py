@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import combinations
+from itertools import combinations, groupby
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,14 @@ class AbstractNormalEffects(Effects):
     def along(self, params: Floats, loadings: Floats) -> tuple[Floats, Floats]:
         z, log_weights = _STANDARD((_MEAN_NODES,))
         return z * np.linalg.norm(loadings @ self.root(params), axis=1), np.exp(log_weights)
+
+    def along_both(self, params: Floats, one: Floats, two: Floats) -> tuple[Floats, Floats, Floats]:
+        (z, log_weights), root = _STANDARD((40, 40)), self.root(params)
+        one, two = one @ root, two @ root
+        sd = np.linalg.norm(one, axis=1)
+        shared = (one * two).sum(axis=1) / (sd + 1e-300)
+        own = np.sqrt(np.maximum((two**2).sum(axis=1) - shared**2, 0))
+        return z[:, :1] * sd, z[:, :1] * shared + z[:, 1:] * own, np.exp(log_weights)
 
     def check(self, params: Floats) -> None:
         try:
@@ -221,6 +229,27 @@ class NormalEffects(AbstractNormalEffects):
         correlations = np.full(len(self._free) + self._zeros, -1)
         correlations[self._free] = np.arange(start, size)
         return np.r_[np.arange(start - self.q, start), correlations]
+
+
+class EffectsByMarker(NormalEffects):
+    """Only the effects of one marker are correlated."""
+
+    @cached_property
+    def blocks(self) -> list[list[int]]:
+        runs = groupby(range(self.q), lambda i: self.owners[i] or i)
+        return [list(run) for _, run in runs]
+
+
+@dataclass(frozen=True, eq=False)
+class IndependentEffects(NormalEffects):
+    """No effects are correlated. That depends on the origin of time, so b is not centred."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scales", self.scales.in_users_units())
+
+    @cached_property
+    def blocks(self) -> list[list[int]]:
+        return [[i] for i in range(self.q)]
 
 
 def correlation_matrix(xp: Any, q: int, correlations: Any) -> Any:

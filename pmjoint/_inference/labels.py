@@ -1,0 +1,132 @@
+"""Keeps latent classes' labels still. Relabelling them is a linear map of the parameters."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import combinations, permutations
+
+import numpy as np
+
+from .._data.cohort import LATENT_CLASS
+from .._model.hazard import HazardModel
+from .._model.records import Records
+from .._typing import Floats, Ints
+
+_SUBJECTS = 2000  # on whom the maps are found
+_ALL_ORDERS = 4  # classes, beyond which draws are compared only with swaps of two
+
+type Order = tuple[int, ...]  # new class c is old class order[c]
+
+
+class Labels:
+    """`is_symmetric` says if every order of the classes gives the same model."""
+
+    def __init__(self, records: Records) -> None:
+        self._design = design = records.design
+        assert design.membership is not None
+        self._membership, self._k = design.membership, design.membership.k
+        outcomes = records.outcomes
+        subject = np.repeat(np.arange(0, len(outcomes.end), len(outcomes.end) // _SUBJECTS + 1), 2)
+        share = np.resize([1.0, 0.4, 0.9, 0.1], len(subject))
+        time = outcomes.entry[subject] + share * (outcomes.end - outcomes.entry)[subject]
+        cohorts = [each.cohort for each in records.classes]
+        counts = dict.fromkeys(design.causes, np.arange(len(time), dtype=float) % 5)
+        self._columns = {
+            id(formula): np.array([formula.rows(c, subject, time, True, counts) for c in cohorts])
+            for formula in design.predictors
+        }
+        self._prior = lambda params: self._membership.probabilities(
+            records.cohort, outcomes.entry, params
+        )
+        self.matrix: Callable[[Order], Floats] = cache(self._matrix)
+        self.is_symmetric = not any(
+            LATENT_CLASS in p.formulas["random"].columns for p in design.sources.predictors.values()
+        )
+        for order in self._swaps():
+            self.matrix(order)
+
+    def _swaps(self) -> Iterator[Order]:
+        for a, b in combinations(range(self._k), 2):
+            yield tuple({a: b, b: a}.get(c, c) for c in range(self._k))
+
+    def _solve(self, columns: Floats, old: Floats, order: Order) -> Floats:
+        """Return T, for which `columns` T is what the `old` ones are after the relabelling."""
+        new, target = np.concatenate(columns), np.concatenate(old[list(order)])
+        sizes = np.linalg.norm(new, axis=0) + 1e-300
+        found = np.linalg.lstsq(new / sizes, target)[0] / sizes[:, None]
+        self.is_symmetric &= np.allclose(
+            new @ found, target, atol=1e-7 * np.abs(target).max(initial=0)
+        )
+        return found
+
+    def _matrix(self, order: Order) -> Floats:
+        matrix = np.eye(len(self._design.layout.rows))
+        for predictor in self._design.sources.predictors.values():
+            x = self._columns[id(predictor.formulas["fixed"])]
+            x = x[..., x.shape[2] - len(predictor.coef) :]
+            matrix[np.ix_(predictor.coef, predictor.coef)] = self._solve(x, x, order)
+        for cause in self._design.causes.values():
+            self._relabel_hazard(cause, order, matrix)
+        among = (np.eye(self._k)[list(order[1:])] - np.eye(self._k)[order[0]])[:, 1:]
+        coef = self._membership.coef
+        matrix[np.ix_(coef, coef)] = np.kron(among, np.eye(len(coef) // (self._k - 1)))
+        return matrix
+
+    def _relabel_hazard(self, cause: HazardModel, order: Order, matrix: Floats) -> None:
+        index, x = cause.baseline_index, self._columns[id(cause.formulas["terms"])]
+        strata = np.ones((*x.shape[:2], 1))
+        if "strata" in cause.formulas:
+            strata = self._columns[id(cause.formulas["strata"])]
+        if cause.spec.strata == LATENT_CLASS:
+            matrix[index.ravel()] = matrix[index[list(order)].ravel()]
+        alike: dict[tuple[object, ...], list[int]] = {}
+        for j, c in enumerate(cause.coefficients):
+            alike.setdefault((c.link, c.effect, c.curve), []).append(j)
+        for members in alike.values():
+            own, at = x[..., [cause.coefficients[j].column for j in members]], cause.coef[members]
+            is_plain = cause.coefficients[members[0]].is_plain
+            # A new reference class moves the baseline's level.
+            found = self._solve(
+                np.concatenate([own, strata], axis=2) if is_plain else own, own, order
+            )
+            matrix[np.ix_(at, at)] = found[: len(at)]
+            for baseline, shift in zip(index, found[len(at) :], strict=False):
+                matrix[np.ix_(cause.baseline.constant(baseline), at)] += shift
+
+    def leaves_alone(self, positions: list[int]) -> bool:
+        """Say if no relabelling changes the parameters at these positions."""
+        same = np.eye(len(self._design.layout.rows))[positions]
+        return all(np.allclose(self.matrix(o)[positions], same, atol=1e-7) for o in self._swaps())
+
+    def in_order(self, params: Floats) -> Floats:
+        """Number the classes by the mean of the first marker that differs, or else by size."""
+        if not self.is_symmetric:
+            return params
+        keys: Ints | Floats = -self._prior(params).mean(axis=0)
+        for predictor in reversed(self._design.sources.predictors.values()):
+            if LATENT_CLASS in predictor.formulas["fixed"].columns:
+                x = self._columns[id(predictor.formulas["fixed"])]
+                keys = (
+                    x[..., x.shape[2] - len(predictor.coef) :].mean(axis=1) @ params[predictor.coef]
+                )
+        return self.matrix(tuple(np.argsort(keys).tolist())) @ params
+
+    def nearest(self, draws: Floats, centre: Floats, covariance: Floats) -> Floats:
+        """Relabel each of the `draws` (..., parameters) to lie nearest to a mode."""
+        if not self.is_symmetric:
+            return draws
+        orders: Sequence[Order] = list(permutations(range(self._k)))
+        if self._k > _ALL_ORDERS:
+            orders = [tuple(range(self._k)), *self._swaps()]
+        sd = np.sqrt(np.diag(covariance))
+        scale = np.divide(1, sd, out=np.zeros(len(sd)), where=sd > 0)
+        precision = np.linalg.pinv(covariance * scale * scale[:, None], 1e-10, hermitian=True)
+        best, least = draws, np.full(draws.shape[:-1], np.inf)
+        for order in orders:
+            moved = draws if order == orders[0] else draws @ self.matrix(order).T
+            offset = (moved - centre) * scale
+            distance = ((offset @ precision) * offset).sum(axis=-1)
+            best, least = (
+                np.where((distance < least)[..., None], moved, best),
+                np.minimum(distance, least),
+            )
+        return best

@@ -1,0 +1,92 @@
+"""A hazard ratio as a function of one association."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .._errors import SpecificationError, suggest
+from .._inference.posterior import Posterior
+from .._kernel.shard import Shard
+from .._model import slots
+from .._model.coefficients import Source
+from .._model.curves import ASSOCIATION
+from .._model.hazard import HazardModel
+from .._model.records import Records
+from .._model.rows import Rows, Term, factors
+from .._model.trajectory import Trajectory
+from .._typing import Floats
+from .table import Table, tails
+
+_SUBJECTS = 100  # over whom interactions are averaged
+
+
+def _names(cause: HazardModel, records: Records) -> dict[str, Source]:
+    """Name a hazard's associations as its formula writes them."""
+    sources = records.design.sources
+    found: dict[str, Source] = {}
+    for text, tree in cause.formulas["terms"].special.items():
+        if not text.startswith("shared"):
+            own = sources.in_curve(text, tree)[1]
+            found |= {name.removeprefix(ASSOCIATION): source for name, source in own.items()}
+    return {name: source for name, source in found.items() if source in cause.sources}
+
+
+def hazard_ratio_curve(
+    posterior: Posterior, association: str, values: Any, reference: float | None, ci_prob: float
+) -> Table:
+    """Each subject's terms are taken at the end of follow-up, and the log ratios are averaged."""
+    records, design = posterior.model.records, posterior.model.design
+    design.require("hazards")
+    cohort, end, params = records.cohort, records.outcomes.end, posterior.params.mean(axis=(0, 1))
+    subject = np.argsort(end)[:: len(end) // _SUBJECTS + 1]
+    effects = posterior.pointwise.by_subject(Shard.means, params)[subject]
+    named = {cause: _names(cause, records) for cause in design.causes.values()}
+    known = {
+        name.replace(" ", ""): source for own in named.values() for name, source in own.items()
+    }
+    if (wanted := known.get(association.replace(" ", ""))) is None:
+        raise SpecificationError(f"No hazard has {association!r}. {suggest(association, known)}")
+
+    def estimated(source: Source) -> Floats:
+        if source.effect is not None:
+            return effects[:, source.effect]
+        p = design.sources.predictors[source.link.marker]
+        rows = Trajectory(p, cohort, design.horizon).rows(source.link, subject, end[subject])
+        terms = p.terms(cohort, subject, rows, design.layout.one)
+        return Rows(slots.FAMILY, np.arange(len(subject)), tuple(terms)).predictor(
+            factors(params), effects
+        )
+
+    low, middle, high = np.quantile(estimated(wanted), [0.025, 0.5, 0.975])
+    grid = (
+        np.linspace(low, high, 41) if values is None else np.atleast_1d(np.asarray(values, float))
+    )
+    points, frames = np.r_[middle if reference is None else reference, grid], []
+    who, draws, one = (
+        np.tile(np.arange(len(subject)), len(points)),
+        factors(posterior.draws(1000)),
+        design.layout.one,
+    )
+    for cause in (cause for cause, own in named.items() if wanted in own.values()):
+        formula = cause.formulas["terms"]
+        frame = formula.frame(cohort, subject[who], end[subject][who], True)
+        columns = formula.evaluate(frame, cohort.ids[subject[who]])
+        held = {source: estimated(source)[who] for source in named[cause].values()}
+        held[wanted] = np.repeat(points, len(subject))
+        terms = [
+            Term(slots.OFFSET, columns[:, c.column] * held[wanted], position, one)
+            for position, c in zip(cause.coef, cause.coefficients, strict=True)
+            if c.link and Source(c.link, c.effect) == wanted
+        ]
+        inputs = {source: [Term(slots.OFFSET, x, one, one)] for source, x in held.items()}
+        curve = cause.curve(frame, columns, inputs.__getitem__)
+        log_hazard = Rows(slots.EVENT, who, tuple(terms), curve=curve).predictor(draws, effects)
+        means = log_hazard.reshape(len(draws), len(points), -1).mean(axis=2)
+        levels = np.exp(np.quantile(means[:, 1:] - means[:, :1], [0.5, *tails(ci_prob)], axis=0))
+        keys = {"cause": cause.name, "value": grid}
+        frames.append(
+            pd.DataFrame(keys | dict(zip(("median", "lower", "upper"), levels, strict=True)))
+        )
+    table = pd.concat(frames, ignore_index=True)
+    return Table.of(table, "plot_association", label=association, reference=points[0])
