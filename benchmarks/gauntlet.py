@@ -29,11 +29,16 @@ LEVELS = (0.5, 0.9, 0.95)
 
 
 def build_model(case):
+    options = dict(case.model)
+    if isinstance(options.get("random_effects"), dict):
+        options["random_effects"] = pj.LatentClasses(**options["random_effects"])
+    if "horseshoe" in options:
+        options["priors"] = {options.pop("horseshoe"): pj.Prior("Horseshoe")}
     return pj.JointModel(
         pj.Study(case.visits, case.subjects, events=case.events, **case.study),
         {name: pj.Marker(**keywords) for name, keywords in case.markers.items()},
         {name: pj.Hazard(**keywords) for name, keywords in case.hazards.items()},
-        **case.model,
+        **options,
     )
 
 
@@ -45,7 +50,7 @@ def kind_of_parameter(case, row):
     if owner in case.hazards and role != "coef":
         return f"baseline {role}"
     if owner in case.hazards:
-        is_association = label.startswith(("value(", "slope(", "area(", "mean(", "shared("))
+        is_association = any(f"({name}" in label for name in case.markers)
         return "association" if is_association else "hazard covariate"
     return variable
 

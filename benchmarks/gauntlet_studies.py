@@ -41,6 +41,7 @@ from gauntlet_markers import (
     random_effects_truth,
     record_values,
 )
+from gauntlet_structures import draw_structure
 
 FEWEST_EVENTS = 20  # expected of a cause
 PILOT_SIZE = 1000
@@ -243,7 +244,11 @@ def event_histories(rng):
     )
 
 
-KINDS = {competing_risks: 3, event_histories: 1}  # with their weights
+def structures(rng):
+    return Case(*draw_structure(rng))
+
+
+KINDS = {competing_risks: 3, event_histories: 1, structures: 1}  # with their weights
 
 
 def kind_of(seed):

@@ -36,6 +36,20 @@ def fit(name, folder, formulation):
     }
 
 
+def refit(name, folder):
+    """Time five seeds in a process that has fitted before, from the files to a checked fit."""
+    models.load(name, folder).fit(**models.QUIET)
+    seconds, sizes, passed = [], [], 0
+    for seed in range(2, 7):
+        options = models.QUIET | {"random_seed": seed}
+        result, taken = timed(lambda options=options: models.load(name, folder).fit(**options))
+        checks = result._posterior.diagnostics
+        sizes.append(checks.ess[["_baseline" not in row for row in checks.rows]].min())
+        seconds.append(taken * max(1000 / sizes[-1], 1))
+        passed += not result.problems
+    return {"each": sorted(seconds), "ess": min(sizes), "passed": passed}
+
+
 def maximize(name, folder):
     return {"converged": bool(models.load(name, folder).maximize().converged)}
 
@@ -87,9 +101,13 @@ if __name__ == "__main__":
     job, name, folder, *more = sys.argv[1:]
     if job == "write":
         sys.exit(models.write(name, Path(folder)))
-    figures = {"fit": fit, "maximize": maximize, "waits": waits, "predict": predict}[job](
-        name, Path(folder), *more
-    )
+    figures = {
+        "fit": fit,
+        "refit": refit,
+        "maximize": maximize,
+        "waits": waits,
+        "predict": predict,
+    }[job](name, Path(folder), *more)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
         1e9 if sys.platform == "darwin" else 1e6
     )

@@ -58,6 +58,7 @@ COUNTS = {
 PBC_MODELS = {
     "pbc_value": (BILI, False),
     "pbc_competing": (BILI, True),
+    "pbc_square": (BILI, False),
     "pbc_three": (THREE, False),
     "pbc_binary": (BILI | {"hepato": pj.Marker("hepato ~ year", "1", "bernoulli")}, False),
     "pbc_spline": ({"bili": CURVES["bili"]}, True),
@@ -163,6 +164,7 @@ def load(name: str, folder: Path) -> pj.JointModel:
         )
     markers, compete = PBC_MODELS[name]
     formula = " + ".join(["age + drug", *(f"value({m})" for m in markers)])
+    formula += " + I(value(bili) ** 2)" * (name == "pbc_square")
     causes = ["dead", "transplanted"]
     hazards: dict[str, Any] = (
         dict.fromkeys(causes, formula) if compete else {"event": pj.Hazard(formula, status=causes)}

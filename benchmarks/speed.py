@@ -1,6 +1,7 @@
 """Prints the speed tables, beside JMbayes2 and FastJM where R has them.
 
     python benchmarks/speed.py [fits] [risks] [large] [waits] [shapes] [--no-peers] [--openmp]
+                               [--model=pbc_value]
 
 Every figure comes from a fresh process. With the peers, the whole takes about half an hour.
 JMbayes2 gets one thread a chain, its best case. `--openmp` leaves it its default.
@@ -17,6 +18,8 @@ from functools import cache
 from pathlib import Path
 
 HERE = Path(__file__).parent
+COMPARED = ("pbc_value", "pbc_competing", "pbc_three", "pbc_binary", "pbc_square", "sim5000")
+COMPARED += ("recurrent1000", "illness1000")
 
 
 def run(*command, **environment):
@@ -78,30 +81,19 @@ def stages(fit):
 
 
 def fits():
-    row(
-        "model",
-        "formulation",
-        *STAGES,
-        "JMbayes2: seconds, ESS",
-        "to ESS 1,000",
-        "times faster",
-        "at the same ESS",
-        header=True,
-    )
-    jobs = [(name, each) for name in ("pbc_value", "pbc_competing") for each in ("auto", "sampled")]
-    jobs += [(name, "auto") for name in ("pbc_three", "pbc_binary", "sim5000")]
-    for name, formulation in jobs:
-        fit = ours("fit", name, formulation, repeats=3)
-        other = peer("JMbayes2", name)
-        beside = [""] * 4
+    header = ["model", "seconds", "range", "lowest ESS", "passed", "from starting Python"]
+    row(*header, "JMbayes2: seconds, ESS", "to ESS 1,000", "times faster", header=True)
+    chosen = [each.removeprefix("--model=") for each in sys.argv if each.startswith("--model=")]
+    for name in chosen or COMPARED:
+        again, fresh = ours("refit", name), ours("fit", name, "auto")
+        other, (least, _, median, _, most), beside = peer("JMbayes2", name), again["each"], [""] * 3
         if other:
-            aimed, same = (
-                other["seconds"] + other["sampling"] * (ess / other["ess"] - 1)
-                for ess in (1000, fit["ess"])
-            )
-            measured = f"{other['seconds']:.0f}, {other['ess']:.0f}"
-            beside = [measured, aimed, aimed / fit["seconds"], same / fit["seconds"]]
-        row(name, fit["used"], *stages(fit), *beside)
+            aimed = other["seconds"] + other["sampling"] * (1000 / other["ess"] - 1)
+            beside = [f"{other['seconds']:.0f}, {other['ess']:.0f}", aimed, aimed / median]
+        spread = f"{least:.2f} to {most:.2f}"
+        row(
+            name, median, spread, again["ess"], f"{again['passed']} of 5", fresh["seconds"], *beside
+        )
 
 
 def risks():

@@ -138,7 +138,7 @@ def test_the_hazard_ratio_curve_is_the_formula():
     curve = fixed(case.model(), case.truth).hazard_ratio_curve("value(y)", [0, 3], reference=1)
     expected = np.exp([-0.6, 1.8, 0.4, -0.8])
     assert curve["median"].tolist() == pytest.approx(expected)
-    drawn = np.ravel(curve.plot())[0].lines[0].get_ydata()
+    drawn = curve.plot().axes[0].lines[0].get_ydata()
     assert drawn == pytest.approx(expected[:2])
 
 

@@ -29,8 +29,8 @@ _TOLERANCE = 0.5  # sds from the mode; warm-up does the rest
 def _prefer_sampled(quadrature: Quadrature, reference: Quadrature) -> bool:
     """Say if sampling the effects would be faster than integrating them out."""
     q, rank = quadrature.likelihood.effects.q, quadrature.likelihood.rank
-    if rank <= GRID_DIRECTIONS and len(quadrature.likelihoods.records.design.scale_effects):
-        return False  # sampled, they form a funnel
+    if rank <= GRID_DIRECTIONS and quadrature.likelihoods.records.design.has_curved_markers:
+        return False  # sampled, their effects have funnels and second modes
     sizes = [each.integration.size(q, rank) for each in (quadrature, reference)]
     # In one or two directions, many nodes mean a skewed integrand, which samples badly.
     return rank > GRID_DIRECTIONS or (
@@ -167,6 +167,10 @@ class Plan:
             return point.log_prior + value, np.concatenate([space.gradient(point, by_params), by_z])
 
         return self.whitening.wrap(joint)
+
+    @property
+    def has_rivals(self) -> bool:
+        return bool(self.laplace.rivals)
 
     def has_long_tail(self, cores: int) -> bool:
         return has_long_tail(self.density(cores), self.size, self.space.size)

@@ -77,6 +77,10 @@ class Target(Protocol):
     def baselines(self) -> Ints:
         """The positions among those that need a smaller effective sample."""
 
+    @property
+    def has_rivals(self) -> bool:
+        """Whether it has other modes that matter, so that no run can pass the checks."""
+
     def density(self, cores: int) -> LogDensity: ...
 
     def has_long_tail(self, cores: int) -> bool: ...
@@ -153,6 +157,8 @@ def _attempts[T: Target](plan: T, options: Options, rng: np.random.Generator) ->
             yield (run := draw(options.draws or _DRAWS))
         shift = plan.check_integration(run.chains.z, options.threads)
         yield replace(run, shift=shift.both)
+        if plan.has_rivals and not any(shift.steps):
+            return
         finer, divergences = plan.refined(shift, run.chains.z), run.chains.divergences
         slower = (run.is_stuck or divergences > 0) and len(schedule) > 1
         schedule = schedule[1:] if slower else schedule

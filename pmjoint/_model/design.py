@@ -218,6 +218,10 @@ class Design:
         return any(cause.curves for cause in self.causes.values())
 
     @property
+    def has_curved_markers(self) -> bool:
+        return any(marker.is_curved for marker in self.markers.values())
+
+    @property
     def scale_effects(self) -> Ints:
         """The places in b of the effects on a marker's log sigma."""
         scales = [m.second for m in self.markers.values() if m.has_scale and m.second]
@@ -226,9 +230,8 @@ class Design:
     @property
     def may_have_modes(self) -> bool:
         """Whether a subject's integrand may be far from log-concave."""
-        return self.has_curved_hazards or any(
-            m.family.is_robust or m.is_curved for m in self.markers.values()
-        )
+        is_robust = any(marker.family.is_robust for marker in self.markers.values())
+        return is_robust or self.has_curved_hazards or self.has_curved_markers
 
     @property
     def clock(self) -> Clock:

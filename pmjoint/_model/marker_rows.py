@@ -18,7 +18,7 @@ def value_rows(marker: MarkerModel, cohort: Cohort, values: Values) -> list[Rows
         return []
     rows, *second = marker.trajectories(cohort, values.subject, values.time, values.subject)
     if marker.has_scale:
-        return [_with_scale(marker, values, rows, *second)]
+        return _with_scale(marker, values, rows, *second)
     if isinstance(marker.family, WithZeros):
         return _with_zeros(marker, marker.family, values, rows, *second)
     if marker.spec.correlation:
@@ -79,12 +79,24 @@ def _log_densities(
     return Rows(slots.EVENT, values.subject, terms, curve=curve)
 
 
-def _with_scale(marker: MarkerModel, values: Values, rows: Rows, scale: Rows) -> Rows:
-    program = Program()
-    residual = program.input((*rows.terms, _data(marker, slots.OFFSET, -values.y)))
-    minus = -program.input(scale.terms)
-    curve = Curve.of(program, minus - 0.5 * (residual * minus.exp()) ** 2)
-    return _log_densities(marker, values, np.full(len(values.y), -0.5 * np.log(2 * np.pi)), curve)
+def _with_scale(marker: MarkerModel, values: Values, rows: Rows, scale: Rows) -> list[Rows]:
+    """Each value adds -log sigma, which is linear, and a square. Runs with one sigma compress."""
+    changes = np.diff([values.subject, *(term.column for term in scale.terms)], prepend=-1)
+    is_first, one, size = changes.any(axis=0), marker.layout.one, len(values.y)
+    firsts = np.flatnonzero(is_first)
+    by_run = rows.plus(_data(marker, slots.OFFSET, -values.y), unit=is_first.cumsum() - 1)
+    few, program = compress(by_run, one), Program()
+    index = firsts[few.unit]
+    residual = program.input(tuple(term for term in few.terms if term.slot != slots.EXTRA))
+    precision = (-program.input(scale.take(index, few.unit).terms)).exp()
+    curve = Curve.of(program, -0.5 * (residual * precision) ** 2)
+    linear = scale.plus(
+        _data(marker, slots.OFFSET, np.full(size, 0.5 * np.log(2 * np.pi))),
+        _data(marker, slots.WEIGHT, -np.ones(size)),
+        kind=slots.EVENT,
+    )
+    squares = _log_densities(marker, values.take(index), np.zeros(len(index)), curve)
+    return [add_up(linear, one), squares]
 
 
 def _with_zeros(

@@ -143,6 +143,10 @@ class PymcTarget:
     def density(self, cores: int) -> LogDensity:
         return self._whitening.wrap(self._density)
 
+    @property
+    def has_rivals(self) -> bool:
+        return False  # only one mode is sought
+
     def has_long_tail(self, cores: int) -> bool:
         density = self.density(cores)
         if self.size > self._whitened or not self._has_mode:
