@@ -1,17 +1,19 @@
 """Bayesian joint models of repeated markers and competing-risk events."""
 
 from . import datasets
+from ._api.combination import Combination, pool, stack
 from ._api.comparison import Comparison, compare_formulations
 from ._api.fit import Fit, load
 from ._api.model import JointModel
 from ._api.simulation import simulate_study
 from ._api.study import Study
 from ._api.validation import cross_validate
+from ._check.measures import Scores
 from ._check.predictive import PredictiveCheck
 from ._errors import ConvergenceWarning, DataError, SpecificationError
 from ._inference.maximum import MaximumLikelihood
 from ._quadrature.rules import GaussHermite, MonteCarlo, QuasiMonteCarlo
-from ._report.table import Scores, Table
+from ._report.table import Table
 from ._spec.effects import Discrete, LatentClasses
 from ._spec.hazard import Hazard
 from ._spec.marker import Marker
@@ -20,6 +22,7 @@ from ._spec.prior import Prior
 __version__ = "0.2.0"
 
 __all__ = [
+    "Combination",
     "Comparison",
     "ConvergenceWarning",
     "DataError",
@@ -43,5 +46,7 @@ __all__ = [
     "cross_validate",
     "datasets",
     "load",
+    "pool",
     "simulate_study",
+    "stack",
 ]

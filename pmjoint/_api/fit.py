@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -13,20 +13,22 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .._check import predictive, residuals, scores
+from .._check import groups, predictive, residuals, scores
 from .._check.loo import MOST_LOO_VALUES, leave_one_out
+from .._check.measures import Scores
 from .._check.problems import failed_checks, notes, prior_influence
 from .._data.times import read_time_list
-from .._errors import ConvergenceWarning, DataError, SpecificationError, check_count
+from .._errors import ConvergenceWarning, DataError, SpecificationError, check_count, choose
 from .._inference.posterior import Posterior, from_run
 from .._inference.sampling import Options, Run
 from .._kernel.likelihood import Likelihood
 from .._model.priors import Priors
-from .._predict import landmarks, risks, trajectories
+from .._model.records import Records
+from .._predict import contrasts, landmarks, risks, trajectories
 from .._progress import logger, waiting
 from .._quadrature.rules import Integration
 from .._report import associations, description, summaries, tree
-from .._report.table import Scores, Table
+from .._report.table import Table
 from .._storage import files
 from .._threads import CORES
 from .._typing import Floats, Seed
@@ -70,7 +72,7 @@ class Fit:
             raise SpecificationError("`Fit` takes a JointModel, and a tree with a posterior group.")
         if is_of_another(model._builds, idata, name):
             idata = as_sampled(idata)
-        self.model, self._tree = model, idata
+        self.model, self._tree = model, idata.copy(deep=False)
         self._pending_draws: tuple[int, Seed] | None = None  # cores and seed for `_add_subjects`
         self._source: tuple[Built, pm.Model] | None = None  # the PyMC model that was sampled
         if "integration" not in idata.attrs:
@@ -88,7 +90,11 @@ class Fit:
         return fit
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model, self._tree), {"_pending_draws": self._pending_draws}
+        return (
+            type(self),
+            (self.model, groups.without_groups(self._tree)),
+            {"_pending_draws": self._pending_draws},
+        )
 
     @classmethod
     def _sample(
@@ -144,12 +150,23 @@ class Fit:
     def idata(self) -> xr.DataTree:
         """ArviZ's tree, in the user's units.
 
-        The `log_likelihood` group and, for a marginal fit, `re` are computed when it is first
-        used. Past 2,000 subjects or 2 GB, only `add_subjects` computes them.
+        Groups other than the posterior and its statistics are computed when it is first used, and
+        so is a marginal fit's `re`. Past 2,000 subjects or 2 GB, only `add_subjects` computes
+        `re`, `log_likelihood` and `posterior_predictive`.
         """
+        self._compute_pending()
+        groups.add_groups(self._posterior, self._tree)
+        return self._tree
+
+    def _compute_pending(self) -> None:
         if self._pending_draws is not None:
             self._add_subjects(*self._pending_draws)
-        return self._tree
+
+    @property
+    def _with_subjects(self) -> xr.DataTree:
+        """The tree without the groups that can be made again."""
+        self._compute_pending()
+        return groups.without_groups(self._tree)
 
     def _reported(self, run: Run[Any], say_notes: bool) -> Self:
         """Raise the error that ended a run, or else warn of any failed checks."""
@@ -181,6 +198,9 @@ class Fit:
 
     def _draws(self, draws: int) -> Floats:
         return self._posterior.subject_draws(draws)
+
+    def _draws_for(self, question: Records, draws: int | None) -> Floats:
+        return self._draws(risks.default_draws(question) if draws is None else draws)
 
     @property
     def formulation(self) -> str:
@@ -250,7 +270,7 @@ class Fit:
         check_count("draws", draws, 1, 10**6)
         every = max(self._params.shape[1] // draws, 1)
         return self._with_tree(
-            self.idata.isel(draw=slice(None, None, every), missing_dims="ignore")
+            self._with_subjects.isel(draw=slice(None, None, every), missing_dims="ignore")
         )
 
     @waiting("Preparing the data")
@@ -286,10 +306,10 @@ class Fit:
             )
         if len(more._params) < chains:
             return self._reported(run, False)
-        has_subjects = "log_likelihood" in self.idata.children
+        has_subjects = "log_likelihood" in self._with_subjects.children
         if has_subjects and not record.get("own_term"):
             more.add_subjects(seed)
-        joined = self._with_tree(tree.join(self._tree, more._tree))
+        joined = self._with_tree(tree.join(self._with_subjects, more._tree))
         return (
             joined if has_subjects else joined._with_pending_draws(options.threads, 0)
         )._reported(run, False)
@@ -300,7 +320,7 @@ class Fit:
 
         With `subjects=False` it holds no table, id, effect or likelihood of any subject.
         """
-        files.save(self.model._bound, self.idata, path, subjects)
+        files.save(self.model._bound, self._with_subjects, path, subjects)
 
     @waiting("Leaving out each subject")
     def loo(self, target: str = "joint", **options: Any) -> Any:
@@ -311,7 +331,7 @@ class Fit:
         """
         most = max(MOST_LOO_VALUES // len(self.model.study) // len(self._params), 100)
         fit = self.thin(most) if self._params.shape[1] > most else self
-        return leave_one_out(fit._posterior, fit.idata, target, options)
+        return leave_one_out(fit._posterior, fit._with_subjects, target, options)
 
     @waiting("Simulating studies")
     def posterior_predictive(
@@ -320,9 +340,35 @@ class Fit:
         """Compare the study with `draws` simulated ones, in which visits stop at the event."""
         return predictive.check(self.model._bound, self._draws(draws), random_seed)
 
-    def hazard_ratios(self, *, ci_prob: float = 0.95) -> Table:
-        """Return exp(coefficient) by cause and term: its `median`, `lower` and `upper`."""
-        return summaries.hazard_ratios(self._posterior, ci_prob)
+    def plot(self, kind: str = "trace", **options: Any) -> Any:
+        """Draw ArviZ's "trace", "rank", "dist", "forest" or "prior_posterior" plot.
+
+        It is of the population parameters, without baselines' coefficients and centres' effects.
+        `options` go to ArviZ, and the result is its `PlotCollection`.
+        """
+        import arviz as az
+
+        choose(dict.fromkeys(["trace", "rank", "dist", "forest", "prior_posterior"]), kind, "kind")
+        design, sd = self.model._design, self._params.std(axis=(0, 1))
+        names = [
+            name
+            for name, variable in design.layout.variables.items()
+            if variable.positions[0] not in design.baseline_coefficients
+            and sd[variable.positions].any()
+        ]
+        draws = self.idata if kind == "prior_posterior" or "var_names" in options else self._tree
+        with az.rc_context({"plot.max_subplots": None}):
+            return getattr(az, f"plot_{kind}")(draws, **{"var_names": names} | options)
+
+    def hazard_ratios(
+        self, *, per: Any = None, ci_prob: float = 0.95, return_draws: bool = False
+    ) -> Any:
+        """Return each cause's and term's hazard ratio `per` a step: `median`, `lower` and `upper`.
+
+        `per` is a number, "sd", or a mapping from terms to either. By default a step is 1, or a
+        power of ten for a term whose sd is far from 1.
+        """
+        return summaries.hazard_ratios(self._posterior, per).result(ci_prob, return_draws)
 
     def hazard_ratio_curve(
         self,
@@ -331,26 +377,89 @@ class Fit:
         *,
         reference: float | None = None,
         ci_prob: float = 0.95,
-    ) -> Table:
+        return_draws: bool = False,
+    ) -> Any:
         """Return each hazard's ratio against an `association`, such as "value(bili)".
 
         `values` default to the middle 95% of subjects' at the end of follow-up, and the `reference`
         to their median. The log ratio is averaged over the subjects, for any interactions.
         """
-        return associations.hazard_ratio_curve(
-            self._posterior, association, values, reference, ci_prob
-        )
+        found = associations.hazard_ratio_curve(self._posterior, association, values, reference)
+        return found.result(ci_prob, return_draws)
 
     def baseline_hazard(
-        self, times: Sequence[float] | None = None, *, ci_prob: float = 0.95
-    ) -> Table:
-        """Return each cause's hazard with every covariate and association at 0."""
-        return summaries.baseline_hazard(self._posterior, times, ci_prob)
+        self,
+        times: Sequence[float] | None = None,
+        *,
+        typical: bool = True,
+        ci_prob: float = 0.95,
+        return_draws: bool = False,
+    ) -> Any:
+        """Return each cause's hazard with every term near its mean, or if not `typical`, at 0."""
+        found = summaries.baseline_hazard(self._posterior, times, typical)
+        return found.result(ci_prob, return_draws)
+
+    @waiting("Averaging over subjects")
+    def contrast(
+        self,
+        settings: Mapping[str, Sequence[Any]],
+        *,
+        times: Any,
+        subjects: Any = None,
+        landmark: float = 0.0,
+        kind: str = "difference",
+        draws: int = 2000,
+        ci_prob: float = 0.95,
+        return_draws: bool = False,
+    ) -> Any:
+        """Compare two settings of covariates, averaged over subjects and their random effects.
+
+        Parameters
+        ----------
+        settings : dict
+            Two values for each column, such as {"drug": ["placebo", "active"]}.
+        subjects : DataFrame, optional
+            A row of covariates for each. By default the study's, as they were at entry.
+        landmark : float
+            The time at which each is taken to be event-free.
+        kind : str
+            "difference" is the second less the first, "ratio" is the second over the first, and
+            "levels" gives both, with a column `setting`.
+
+        Returns
+        -------
+        Table
+            `quantity`, `name`, `time`, `mean`, `lower` and `upper`. The quantities are "risk",
+            "rmst", "marker" and "marker among survivors", and for an event history "state", "time
+            in state" and "count". A cause's "rmst" is the time lost to it.
+        """
+        question = settings, subjects, self._draws(draws), landmark, times, kind
+        return contrasts.contrast(self.model._bound, *question).result(ci_prob, return_draws)
+
+    @waiting("Averaging over subjects")
+    def mediation(
+        self,
+        settings: Mapping[str, Sequence[Any]],
+        *,
+        times: Any,
+        subjects: Any = None,
+        landmark: float = 0.0,
+        kind: str = "difference",
+        draws: int = 2000,
+        ci_prob: float = 0.95,
+        return_draws: bool = False,
+    ) -> Any:
+        """Split a `contrast` in the events into a `part` "through markers" and a "direct" one.
+
+        The first changes the setting in the markers alone, and the second then in the hazards.
+        """
+        question = settings, subjects, self._draws(draws), landmark, times, kind
+        return contrasts.contrast(self.model._bound, *question, True).result(ci_prob, return_draws)
 
     @waiting("Averaging over draws")
     def random_effects(self, *, draws: int = 200) -> Table:
         """Return the posterior `mean` and `sd` of each subject's effects."""
-        stored = self.idata["posterior"].get("re")
+        stored = self._with_subjects["posterior"].get("re")
         values = None if stored is None else stored.to_numpy()
         return summaries.random_effects(self._posterior, self._posterior.draws(draws), values)
 
@@ -408,7 +517,7 @@ class Fit:
         times: Any = None,
         horizon: Any = None,
         events: Any = None,
-        draws: int = 200,
+        draws: int | None = None,
         ci_prob: float = 0.95,
         return_draws: bool = False,
     ) -> Any:
@@ -428,8 +537,9 @@ class Fit:
         events : DataFrame, optional
             As for `Study`. Without it, subjects have had none but those in their own rows.
         draws : int
-            The number of evenly spaced posterior draws. Random effects are integrated by
-            quadrature, so the answer is always the same.
+            The number of evenly spaced posterior draws: by default 2,000, or 200 for over 500
+            subjects (10, with an event history or a curved association). Random effects are
+            integrated by quadrature, so the answer is always the same.
         return_draws : bool
             Return an xarray with dims draw, subject, cause and time.
 
@@ -444,7 +554,13 @@ class Fit:
             self.model._design, visits, subjects, landmark, events
         )
         return risks.predict(
-            question, self._draws(draws), "risk", times, horizon, ci_prob, return_draws
+            question,
+            self._draws_for(question, draws),
+            "risk",
+            times,
+            horizon,
+            ci_prob,
+            return_draws,
         )
 
     @waiting("Predicting states")
@@ -457,7 +573,7 @@ class Fit:
         times: Any = None,
         horizon: Any = None,
         events: Any = None,
-        draws: int = 200,
+        draws: int | None = None,
         ci_prob: float = 0.95,
         return_draws: bool = False,
     ) -> Any:
@@ -469,7 +585,13 @@ class Fit:
             self.model._design, visits, subjects, landmark, events
         )
         return risks.predict(
-            question, self._draws(draws), "state", times, horizon, ci_prob, return_draws
+            question,
+            self._draws_for(question, draws),
+            "state",
+            times,
+            horizon,
+            ci_prob,
+            return_draws,
         )
 
     @waiting("Predicting counts")
@@ -482,7 +604,7 @@ class Fit:
         times: Any = None,
         horizon: Any = None,
         events: Any = None,
-        draws: int = 200,
+        draws: int | None = None,
         ci_prob: float = 0.95,
         return_draws: bool = False,
     ) -> Any:
@@ -494,7 +616,13 @@ class Fit:
             self.model._design, visits, subjects, landmark, events
         )
         return risks.predict(
-            question, self._draws(draws), "count", times, horizon, ci_prob, return_draws
+            question,
+            self._draws_for(question, draws),
+            "count",
+            times,
+            horizon,
+            ci_prob,
+            return_draws,
         )
 
     @waiting("Predicting markers")
@@ -508,7 +636,8 @@ class Fit:
         events: Any = None,
         draws: int = 500,
         ci_prob: float = 0.95,
-    ) -> Table:
+        return_draws: bool = False,
+    ) -> Any:
         """Predict subjects' markers, given their values and events up to the landmark.
 
         The landmark defaults to each subject's last value. The result has id, `marker`, `time`,
@@ -518,7 +647,7 @@ class Fit:
         question = landmarks.read_landmark_data(
             self.model._design, visits, subjects, landmark, events
         )
-        return trajectories.predict(question, self._draws(draws), times, ci_prob)
+        return trajectories.predict(question, self._draws(draws), times, ci_prob, return_draws)
 
     @waiting("Predicting risks")
     def population_risk(
@@ -527,17 +656,18 @@ class Fit:
         *,
         times: Any,
         landmark: Any = 0.0,
-        draws: int = 200,
+        draws: int | None = None,
         ci_prob: float = 0.95,
-    ) -> Table:
+        return_draws: bool = False,
+    ) -> Any:
         """Return the cumulative incidence, over all b, for each row of `covariates`.
 
         It is for those who are event-free at the landmark, which is a time or a column's name.
         Under delayed entry, neither it nor the times may come before anyone was observed.
         """
-        return risks.population(
-            self.model._design, covariates, self._draws(draws), landmark, times, ci_prob
-        )
+        question, profiles = landmarks.profiles(self.model._design, covariates, landmark)
+        params, times = self._draws_for(question, draws), read_time_list(times)
+        return risks.predict(question, params, "risk", times, None, ci_prob, return_draws, profiles)
 
     @waiting("Predicting markers")
     def population_marker(
@@ -545,13 +675,13 @@ class Fit:
         covariates: Any = None,
         *,
         times: Any,
-        draws: int = 500,
+        draws: int = 2000,
         ci_prob: float = 0.95,
-    ) -> Table:
+        return_draws: bool = False,
+    ) -> Any:
         """Return the markers' means over all b, had no one left, for each row of `covariates`."""
-        return trajectories.population(
-            self.model._design, covariates, self._draws(draws), times, ci_prob
-        )
+        found = trajectories.population(self.model._design, covariates, self._draws(draws), times)
+        return found.result(ci_prob, return_draws)
 
     def plot_prediction(
         self,
@@ -561,9 +691,10 @@ class Fit:
         landmark: Any,
         horizon: float,
         events: Any = None,
+        ax: Any = None,
     ) -> Any:
         """Plot one subject's values and trajectory beside the risks, a row for each landmark."""
-        from .._report.plots import plot_prediction
+        from .._report.plots import drawing_on, plot_prediction
 
         design, tables = (
             self.model._design,
@@ -576,16 +707,20 @@ class Fit:
             )
         design.require("hazards")
         predict = self.predict_count if design.graph.is_recurrent.all() else self.predict_risk
+        starts = read_time_list(landmark).tolist()
+        seen = [values.time[0] for values in whole.values.values() if len(values.y)]
+        first = min([*starts, *seen]) if design.clock.is_delayed else 0.0
         predictions = {
             start: (
-                predict(**tables, landmark=start, times=np.linspace(start, horizon, 30)),
-                self.predict_marker(**tables, landmark=start, times=np.linspace(0, horizon, 40))
+                predict(**tables, landmark=start, times=np.linspace(start, horizon, 30), draws=500),
+                self.predict_marker(**tables, landmark=start, times=np.linspace(first, horizon, 40))
                 if design.markers
                 else pd.DataFrame(columns=["marker"]),
             )
-            for start in read_time_list(landmark).tolist()
+            for start in starts
         }
-        return plot_prediction(whole, predictions)
+        with drawing_on(ax):
+            return plot_prediction(whole, predictions)
 
     @waiting("Predicting and scoring risks")
     def score(
@@ -594,18 +729,38 @@ class Fit:
         *,
         landmark: Any,
         horizon: Any,
-        draws: int = 200,
+        leave_out: bool = True,
+        censoring: str = "cox",
+        draws: int = 400,
         ci_prob: float = 0.95,
     ) -> Scores:
         """Score the predicted risks of a study's subjects, by default those of the fit.
 
-        `landmark` and `horizon` are times on the study's clock, or lists of them in pairs. The
-        result has a row for each cause and pair, with `auc`, `brier` and `brier_null`, the Brier
-        score of a model without covariates. A recurrent hazard is scored on its next event.
+        Parameters
+        ----------
+        landmark, horizon
+            Times on the study's clock, or lists of them in pairs. Either may differ by subject, as
+            a column's name or a Series by id.
+        leave_out : bool
+            Predict each of the fit's own subjects from the posterior without it, by PSIS.
+        censoring : str
+            The model behind the weights: "cox", of covariates and markers, or "kaplan-meier".
+
+        Returns
+        -------
+        Scores
+            A row for each cause and pair, with `auc`, `brier` and `brier_null`, the Brier score of
+            a model without covariates. `validation` says how the subjects were held out.
         """
+        bound, params = self.model._bound, self._draws(draws)
         data = study_data(self.model.study if study is None else study, "Scoring needs outcomes")
-        predictions = scores.predict(self.model._bound, self._draws(draws), data, landmark, horizon)
-        return scores.score(predictions, ci_prob)
+        records, weights = scores.censoring_records(bound.design, data, censoring), None
+        validation = "given study"
+        if bound.has_study and data is bound.study:
+            validation = "leave-one-out" if leave_out else "apparent"
+            weights = scores.leaving_out(self._posterior, params) if leave_out else None
+        predictions = scores.predict(bound, params, data, landmark, horizon, weights)
+        return scores.score(predictions, records, validation, ci_prob)
 
     def __repr__(self) -> str:
         return description.describe_fit(

@@ -128,15 +128,16 @@ class Study:
         """Return the study of the subjects with these ids."""
         return self._of(self._data.select(ids))
 
-    def plot(self, marker: str, max_subjects: int = 200) -> Any:
+    def plot(self, marker: str, max_subjects: int = 200, ax: Any = None) -> Any:
         """Plot trajectories by outcome, and return the matplotlib figure.
 
         `marker` is a column, or an expression such as "log(bili)". A panel draws at most
         `max_subjects`, and the median of them all.
         """
-        from .._report.plots import plot_study
+        from .._report.plots import drawing_on, plot_study
 
-        return plot_study(self._data, marker, max_subjects)
+        with drawing_on(ax):
+            return plot_study(self._data, marker, max_subjects)
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 
 from .._check import scores
+from .._check.measures import Scores
+from .._check.windows import Predictions
 from .._errors import ConvergenceWarning, check_count
 from .._inference.sampling import Options
 from .._progress import waiting
-from .._report.table import Scores
 from .._typing import Seed
 from .fit import Fit
 from .model import JointModel
@@ -28,6 +29,7 @@ def cross_validate(
     executor: Executor | None = None,
     random_seed: Seed = 0,
     ci_prob: float = 0.95,
+    censoring: str = "cox",
     formulation: str = "auto",
     draws: int | None = None,
     tune: int | None = None,
@@ -50,6 +52,7 @@ def cross_validate(
     ids, rng = model.study.ids, np.random.default_rng(random_seed)
     check_count("folds", folds, 2, len(ids))
     scores.windows(landmark, horizon)
+    records = scores.censoring_records(model._design, model._bound.study, censoring)
     order = np.lexsort([rng.random(len(ids)), model._bound.records.outcomes.cause])
     held_out = [ids[order[fold::folds]] for fold in range(folds)]
     options = [
@@ -62,10 +65,10 @@ def cross_validate(
         if problems:
             warnings.warn(f"In fold {fold}: {' '.join(problems)}", ConvergenceWarning, stacklevel=2)
     pooled = [
-        scores.Predictions(*parts[0][:3], *map(np.concatenate, list(zip(*parts, strict=True))[3:]))
+        Predictions(*parts[0][:3], *map(np.concatenate, list(zip(*parts, strict=True))[3:]))
         for parts in zip(*(predictions for predictions, _ in results), strict=True)
     ]
-    return scores.score(pooled, ci_prob)
+    return scores.score(pooled, records, f"{folds}-fold", ci_prob)
 
 
 def _fold(
@@ -75,7 +78,7 @@ def _fold(
     formulation: str,
     held_out: pd.Index,
     options: Options,
-) -> tuple[list[scores.Predictions], list[str]]:
+) -> tuple[list[Predictions], list[str]]:
     study = model.study
     trained = model.with_study(study.select(study.ids.difference(held_out)))
     fit, run = Fit._sample(trained, formulation, None, options)

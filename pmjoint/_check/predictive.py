@@ -55,10 +55,11 @@ class PredictiveCheck:
             return f"The study differs from the simulated ones in {few(flagged)}."
         return "The study looks like the simulated ones."
 
-    def plot(self) -> Any:
-        from .._report.plots import plot_predictive
+    def plot(self, ax: Any = None) -> Any:
+        from .._report.plots import drawing_on, plot_predictive
 
-        return plot_predictive(self.curves, self.summary)
+        with drawing_on(ax):
+            return plot_predictive(self.curves, self.summary)
 
     def __repr__(self) -> str:
         return f"{self.verdict}\n{self.summary}"

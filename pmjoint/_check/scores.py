@@ -1,55 +1,93 @@
-"""Time-dependent AUC, Brier score and calibration under competing risks, with censoring weights."""
+"""Predicts a study's risks at landmarks, and scores them."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
+from scipy.special import ndtri, softmax
 
+from .._data.cohort import Cohort
 from .._data.outcomes import Outcomes
 from .._data.study import StudyData
-from .._errors import DataError, SpecificationError
+from .._data.times import read_subject_times
+from .._errors import SpecificationError, choose
 from .._inference.bound import BoundModel
+from .._inference.posterior import Posterior
 from .._model.courses import Courses
 from .._model.design import Design
 from .._model.records import Records
 from .._predict import landmarks, risks
-from .._report.table import Scores, tails
-from .._threads import spread
+from .._report import tree
+from .._report.table import tails
+from .._threads import CORES
 from .._typing import Floats, Ints
+from .measures import Scores
+from .windows import Predictions, Window
 
-_RESAMPLES = 200
-
-
-class Predictions(NamedTuple):
-    """The risks of those at risk at a landmark, and what became of them."""
-
-    landmark: float
-    horizon: float
-    names: tuple[str, ...]  # of the first causes, which are scored
-    end: Floats
-    cause: Ints
-    risk: Floats  # (subjects, causes)
+_FEWEST_TO_SMOOTH = 50  # draws
 
 
-def windows(landmark: Any, horizon: Any) -> list[tuple[float, float]]:
+def windows(landmark: Any, horizon: Any) -> list[tuple[Any, Any]]:
+    """Pair landmarks with horizons. A column's name or a Series by id is one of either."""
+
+    def listed(given: Any) -> list[Any]:
+        is_by_id = isinstance(given, pd.Series) and given.index.name is not None
+        is_one = is_by_id or isinstance(given, str | Mapping)
+        return [given] if is_one else [float(each) for each in np.ravel(given)]
+
     try:
-        pairs = [
-            (float(a), float(b)) for a, b in np.broadcast(np.ravel(landmark), np.ravel(horizon))
-        ]
+        starts, stops = listed(landmark), listed(horizon)
+        index = np.broadcast(range(len(starts)), range(len(stops)))
+        pairs = {(_label(starts[i]), _label(stops[j])): (starts[i], stops[j]) for i, j in index}
     except (TypeError, ValueError):
-        pairs = []
-    if not pairs or not all(0 <= a < b < np.inf for a, b in pairs):
-        raise SpecificationError(
-            "`landmark` and `horizon` are times on the study's clock, or lists of the same length, "
-            "and each horizon must come after its landmark."
-        )
-    return list(dict.fromkeys(pairs))
+        pairs = {}
+    if not pairs:
+        raise SpecificationError(_ON_WINDOWS)
+    return list(pairs.values())
+
+
+_ON_WINDOWS = (
+    "`landmark` and `horizon` are times on the study's clock, lists of the same length, columns' "
+    "names or Series by id, and each horizon must come after its landmark."
+)
+
+
+def _label(time: Any) -> float | str:
+    return time if isinstance(time, float | str) else "by subject"
+
+
+def _times(cohort: Cohort, pair: tuple[Any, Any]) -> tuple[Floats, Floats]:
+    start, stop = map(read_subject_times, [cohort] * 2, pair, ["landmark", "horizon"])
+    if (stop <= start).any():
+        raise SpecificationError(_ON_WINDOWS)
+    return start, stop
+
+
+def leaving_out(posterior: Posterior, draws: Floats) -> Callable[[Ints], Floats]:
+    """Return what gives subjects' weights (draws, subjects) for the posterior without each."""
+    from arviz_stats.base import array_stats
+
+    values = tree.pointwise(posterior.pointwise, draws, CORES)
+
+    def weights(subjects: Ints) -> Floats:
+        own = values[:, subjects]
+        if len(draws) < _FEWEST_TO_SMOOTH or not np.ptp(own, axis=0).all():
+            return softmax(-own, axis=0)
+        return np.exp(array_stats.psislw(own, axis=0)[0].T)
+
+    return weights
 
 
 def predict(
-    model: BoundModel, draws: Floats, study: StudyData, landmark: Any, horizon: Any
+    model: BoundModel,
+    draws: Floats,
+    study: StudyData,
+    landmark: Any,
+    horizon: Any,
+    weights: Callable[[Ints], Floats] | None = None,
 ) -> list[Predictions]:
+    """Average each subject's risks over the draws, equally or with its own `weights`."""
     design, found = model.design, []
     design.require("hazards")
     outcomes = (
@@ -57,23 +95,35 @@ def predict(
         if not design.graph.is_competing
         else design.outcomes(study.cohort, study.entry, study.end, {})
     )
-    for start, stop in windows(landmark, horizon):
+    pairs = windows(landmark, horizon)
+    for label in dict.fromkeys(_label(first) for first, _ in pairs):
+        own = [(pair, *_times(study.cohort, pair)) for pair in pairs if _label(pair[0]) == label]
+        own.sort(key=lambda each: each[2].mean())
+        start, stops = own[0][1], np.array([stop for *_, stop in own]).T
         at_risk = np.flatnonzero((outcomes.entry <= start) & (outcomes.end > start))
-        risk = np.empty((0, len(design.causes)))
+        risk = np.empty((0, len(design.causes), len(own)))
         if len(at_risk):
             cohort = study.select(study.ids[at_risk]).cohort
-            records = landmarks.at_landmark(design, cohort, np.full(len(cohort), start))
-            times = np.full((len(cohort), 1), stop)
-            risk = np.vstack(
-                risks.forecast(records, draws, times, "first", lambda r: r[..., 0].mean(axis=0))
+            records = landmarks.at_landmark(design, cohort, start[at_risk])
+
+            def average(run: Ints, values: Floats, at_risk: Ints = at_risk) -> Floats:
+                if weights is None:
+                    return values.mean(axis=0)
+                return np.einsum("dsct,ds->sct", values, weights(at_risk[run]))
+
+            risk = np.vstack(risks.forecast(records, draws, stops[at_risk], "first", average))
+        known = outcomes.end[at_risk], outcomes.cause[at_risk]
+        for j, ((_, last), _, stop) in enumerate(own):
+            columns = (
+                *known,
+                risk[:, : len(design.causes), j],
+                study.ids[at_risk].to_numpy(),
+                start[at_risk],
+                stop[at_risk],
             )
-        end, cause = outcomes.end[at_risk], outcomes.cause[at_risk]
-        every = Predictions(start, stop, tuple(design.causes), end, cause, risk)
-        found += (
-            [every]
-            if design.graph.is_competing
-            else _by_hazard(design, outcomes.take(at_risk), every)
-        )
+            every = Predictions(label, _label(last), tuple(design.causes), *columns)
+            is_simple = design.graph.is_competing
+            found += [every] if is_simple else _by_hazard(design, outcomes.take(at_risk), every)
     return found
 
 
@@ -83,7 +133,7 @@ def _by_hazard(design: Design, outcomes: Outcomes, every: Predictions) -> list[P
     A transition that can go unseen has no known cases. Nor is it known from which state follow-up
     ended, so the hazards that end it with one status are judged together.
     """
-    graph, landmark, found = design.graph, np.full(len(every.end), every.landmark), []
+    graph, landmark, found = design.graph, every.start, []
     courses = Courses(graph, outcomes)
     state = courses.at(np.arange(len(landmark)), landmark, False).state
     paths = graph.reachable() | np.eye(len(graph.at_risk), dtype=bool)
@@ -100,106 +150,47 @@ def _by_hazard(design: Design, outcomes: Outcomes, every: Predictions) -> list[P
             cause[every.cause == kind] = 0
         else:
             episodes = courses.episodes(graph.risk_set(k), outcomes.entry)
-            own = episodes.where((episodes.event == k) & (episodes.stop > every.landmark))
+            own = episodes.where(
+                (episodes.event == k) & (episodes.stop > landmark[episodes.history])
+            )
             np.minimum.at(end, own.history, own.stop)
             cause[own.history] = 0
         can = (paths @ graph.at_risk[:, together]).any(axis=1)[state]
-        risk = np.c_[every.risk[can][:, together].sum(axis=1), np.zeros(can.sum())]
-        found.append(every._replace(names=(name,), end=end[can], cause=cause[can], risk=risk))
+        risk = np.c_[every.risk[:, together].sum(axis=1), np.zeros(len(can))]
+        found.append(every._replace(names=(name,), end=end, cause=cause, risk=risk).take(can))
     return found
 
 
-class _Window:
-    """One landmark and horizon. Its estimates take a count for each subject, for the bootstrap."""
-
-    def __init__(self, predictions: Predictions) -> None:
-        landmark, horizon, _, end, cause, self.risk = predictions
-        if not (end >= horizon).any():
-            advice = f" The longest follow-up is {end.max():g}." if len(end) else ""
-            raise DataError(
-                f"No one at risk at {landmark:g} is followed until {horizon:g}.{advice}"
-            )
-        self.has_event = (cause >= 0) & (end <= horizon)
-        # Those censored at the horizon stand in for the survivors if no one is followed longer.
-        self.is_free = end > horizon if (end > horizon).any() else (end == horizon) & (cause < 0)
-        self.is_censored = ~self.has_event & ~self.is_free
-        self.moment = np.unique(np.where(self.is_free, np.inf, end), return_inverse=True)[1]
-        self.is_case = self.has_event & (cause == np.arange(self.risk.shape[1])[:, None])
-        self.ranks = [np.unique(risk, return_inverse=True)[1] for risk in self.risk.T]
-        self.groups = int(np.clip(len(end) // 50, 1, 10))
-        cuts = np.quantile(self.risk, np.arange(1, self.groups) / self.groups, axis=0)
-        self.group = [np.searchsorted(c, risk) for c, risk in zip(cuts.T, self.risk.T, strict=True)]
-
-    def weights(self, counts: Floats) -> Floats:
-        """Weight each known outcome by one over the Kaplan-Meier chance of staying uncensored."""
-        censored = np.bincount(self.moment, counts * self.is_censored)
-        leaving = np.bincount(self.moment, counts)
-        # At a tie, events come first, so they are not at risk of being censored.
-        at_risk = counts.sum() - np.cumsum(leaving) + censored
-        before = np.cumprod(np.r_[1.0, 1 - censored / np.maximum(at_risk, 1)])[self.moment]
-        weights = np.divide(counts * ~self.is_censored, before, out=0 * counts, where=before > 0)
-        # Events of known cause stand in for those of unknown cause.
-        is_known = self.is_case.any(axis=0)
-        inflation = weights[self.has_event].sum() / (weights[is_known].sum() or 1.0)
-        return weights * np.where(self.has_event, is_known * inflation, 1.0)
-
-    def estimates(self, counts: Floats) -> Floats:
-        """Return each cause's AUC, Brier score, null Brier score, and observed risk by group."""
-        weights, rows = self.weights(counts), []
-        for is_case, risk, rank, group in zip(
-            self.is_case, self.risk.T, self.ranks, self.group, strict=True
-        ):
-            cases, controls = (np.bincount(rank, weights * side) for side in (is_case, ~is_case))
-            with np.errstate(invalid="ignore"):
-                auc = (cases * (np.cumsum(controls) - controls / 2)).sum() / (
-                    cases.sum() * controls.sum()
-                )
-                observed = np.bincount(group, weights * is_case, self.groups) / np.bincount(
-                    group, weights, self.groups
-                )
-                share = cases.sum() / weights.sum()
-                brier = (weights * (is_case - risk) ** 2).sum() / weights.sum()
-            rows.append([auc, brier, share * (1 - share), *observed])
-        return np.array(rows)
+def censoring_records(design: Design, study: StudyData, censoring: str) -> Records | None:
+    """Return what the model of censoring reads."""
+    choose(dict.fromkeys(["cox", "kaplan-meier"]), censoring, "censoring")
+    return Records.of(design.for_cohort(study.cohort), study) if censoring == "cox" else None
 
 
-def score(predictions: list[Predictions], ci_prob: float) -> Scores:
+def score(
+    predictions: list[Predictions], records: Records | None, validation: str, ci_prob: float
+) -> Scores:
     scores, calibration, z = [], [], ndtri(tails(ci_prob)[1])
-    followed = {each[:2] for each in predictions if (each.end >= each.horizon).any()}
-    for each in predictions:
-        if each[:2] in followed and not (each.end >= each.horizon).any():
-            continue  # nobody could have this event, or nobody went without it
-        window, n = _Window(each), len(each.end)
-        # Resampling in order of outcome keeps the intervals from depending on the ids.
-        order = np.argsort(np.lexsort([*each.risk.T, each.cause, each.end]))
-
-        def resample(seed: int, window: _Window = window, order: Ints = order) -> Floats:
-            chosen = np.random.default_rng(seed).integers(len(order), size=len(order))
-            return window.estimates(np.bincount(chosen, minlength=len(order))[order].astype(float))
-
-        estimate = window.estimates(np.ones(n))
-        margin = z * np.ma.masked_invalid(spread(resample, range(_RESAMPLES))).std(axis=0).filled(
-            np.nan
-        )
-        lower, upper = np.clip(estimate - margin, 0, 1), np.clip(estimate + margin, 0, 1)
-        for k, name in enumerate(each.names):
-            keys = {"cause": name, "landmark": each.landmark, "horizon": each.horizon}
-            row = keys | {"at_risk": n, "cases": int(window.is_case[k].sum())}
+    followed = {each[:2] for each in predictions if each.is_followed}
+    # A hazard is passed over if nobody could have its event, or nobody went without it.
+    kept = [each for each in predictions if each.is_followed or each[:2] not in followed]
+    every = [Window(each.take(np.argsort(each.ids)), records) for each in kept]
+    for window in every:
+        estimate, error = window.bootstrap(lambda c, w=window: w.estimates(w.weights(c)))  # type: ignore[misc]
+        lower, upper = np.clip(estimate - z * error, 0, 1), np.clip(estimate + z * error, 0, 1)
+        for k in range(len(window.names)):
+            keys = window.keys(k)
+            row = keys | {"at_risk": len(window.risk), "cases": int(window.is_case[k].sum())}
             for j, measure in enumerate(("auc", "brier")):
-                row |= {
-                    measure: estimate[k, j],
-                    f"{measure}_lower": lower[k, j],
-                    f"{measure}_upper": upper[k, j],
-                }
-            scores.append(row | {"brier_null": estimate[k, 2]})
-            groups = (
-                pd.Series(each.risk[:, k])
-                .groupby(window.group[k])
-                .agg(subjects="size", predicted="mean")
-            )
+                limits = {f"{measure}_lower": lower[k, j], f"{measure}_upper": upper[k, j]}
+                row |= {measure: estimate[k, j]} | limits
+            scores.append(row | {"brier_null": estimate[k, 2], "validation": validation})
+            risks = pd.Series(window.risk[:, k]).groupby(window.group[k])
+            groups = risks.agg(subjects="size", predicted="mean")
             found = {"observed": estimate, "lower": lower, "upper": upper}
             calibration.append(
                 groups.assign(**keys, **{c: v[k, 3 + groups.index] for c, v in found.items()})
             )
     table = pd.concat(calibration).set_index(["cause", "landmark", "horizon"]).reset_index()
-    return Scores.of(pd.DataFrame(scores).set_index("cause"), "plot_calibration", calibration=table)
+    frame = pd.DataFrame(scores).set_index("cause")
+    return Scores.of_windows(frame, table, every, z)

@@ -37,6 +37,7 @@ class Cohort:
     landmark: Floats | None = None
     end: Floats | None = None  # of follow-up, where visits after it are treated apart
     events: Timeline | None = None  # those that do not end follow-up
+    for_markers: "Cohort | None" = None  # the same subjects, if markers see other covariates
     _covariates: dict[Any, Covariate] = field(default_factory=dict, init=False, repr=False)
     _groups: dict[str, pd.Series] = field(default_factory=dict, init=False, repr=False)
 
@@ -134,6 +135,7 @@ class Cohort:
             self,
             subjects=replace(self.subjects, frame=frame),
             recorded=replace(self.recorded, frame=recorded),
+            for_markers=self.for_markers and self.for_markers.in_classes(classes, k),
         )
 
     def group(self, name: str) -> pd.Series:

@@ -117,6 +117,12 @@ class Space:
             head -= self.priors.centring_shift(head)
         return Point(log_prior, params, rows)
 
+    def log_prior(self, coordinates: Floats) -> float:
+        """Return the log density of the coordinates themselves, up to a constant."""
+        point = self.at(self.locate(coordinates))
+        slopes = np.abs(point.rows[2])
+        return point.log_prior - float(np.log(slopes[slopes > 0]).sum())
+
     def smoothing_sd(self, x: Floats | Point, parent: int) -> float:
         """Return the prior sd, in x, of the coordinates that a scale shrinks."""
         child, point = self.smoothed[parent][0], x if isinstance(x, Point) else self.at(x)

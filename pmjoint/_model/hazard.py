@@ -30,6 +30,7 @@ from .coefficients import (
 )
 from .curves import Compiler
 from .groups import Group, split_groups
+from .hazard_scales import ASSOCIATION_SDS
 from .predictor import Predictor
 from .program import Program, Value
 from .rows import Curve, Rows, Term
@@ -218,6 +219,21 @@ class HazardModel:
             if c.curve
         ]
         return Curve.of(program, sum(products[1:], products[0]))
+
+    @property
+    def term_sds(self) -> Floats:
+        """The sd between subjects of what each coefficient multiplies, as its prior takes it."""
+        count = len(self.strata)
+        sizes = np.linalg.norm(np.asarray(self.state["root"])[count:, count:], axis=0)
+        return sizes / [1.0 if c.is_plain else ASSOCIATION_SDS for c in self.coefficients]
+
+    def typical_terms(self, time: Floats, params: Floats) -> Floats:
+        """Return the mean of the other terms for each draw, in the order of `baseline_rows`."""
+        root, count = np.asarray(self.state["root"]), len(self.strata)
+        means = np.repeat(root[:count, count:] / np.diag(root)[:count, None], len(time), axis=0)
+        if np.any(self.state["curves"]):
+            means += np.tile(self.baseline.basis(time) @ self.state["curves"], (count, 1))
+        return params[:, self.coef] @ means.T
 
     def centring(self) -> list[Centring]:
         found, strata = [], len(self.strata)

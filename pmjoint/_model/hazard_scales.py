@@ -27,7 +27,7 @@ from .trajectory import Trajectory
 
 # An association is standardised by this many sds. A wider prior lets an effect that the data
 # hardly see become a frailty of absurd size.
-_SDS = 2.0
+ASSOCIATION_SDS = 2.0
 SAMPLES = 24  # of plausible effects
 _SUBJECTS = 100  # on whom the mean curves are measured
 _FOLLOWED = 0.02  # the share of a curve's variation that a spline may miss
@@ -163,15 +163,19 @@ class HazardScales:
                 blocks[0, :, j] = values
             elif effect is None:
                 blocks[0, :, j] = values * np.interp(time, grid, sizes[link].trend.mean(axis=0))
-                blocks[1 + keys.index((link, None)), :, j] = values * _SDS * sizes[link].sd
+                blocks[1 + keys.index((link, None)), :, j] = (
+                    values * ASSOCIATION_SDS * sizes[link].sd
+                )
             elif link.kind == FRAILTY:
-                blocks[1 + keys.index((link, effect)), :, j] = values * _SDS * FRAILTY_SCALES.likely
+                blocks[1 + keys.index((link, effect)), :, j] = (
+                    values * ASSOCIATION_SDS * FRAILTY_SCALES.likely
+                )
             else:
                 marker = self.markers[link.marker]
                 basis, _, sds = marker.effect_scales
                 own = [1 + keys.index((link, d)) for d in marker.effects]
                 blocks[own, :, j] = np.outer(
-                    basis[effect - marker.effects.start] * _SDS * sds, values
+                    basis[effect - marker.effects.start] * ASSOCIATION_SDS * sds, values
                 )
         return blocks
 
@@ -185,7 +189,7 @@ class HazardScales:
             if factors:
                 product = np.prod(factors, axis=0)
                 values[..., j] = design[:, c.column] * (
-                    _SDS * product - (_SDS - 1) * product.mean()
+                    ASSOCIATION_SDS * product - (ASSOCIATION_SDS - 1) * product.mean()
                 )
         blocks[0] = values.mean(axis=0)
         return np.concatenate([blocks, (values - blocks[0]) / np.sqrt(SAMPLES)])

@@ -112,7 +112,7 @@ class Predictor:
 
         A hazard gives `held`, the times at which to read covariates.
         """
-        blocks, ids = [], cohort.ids[subject]
+        blocks, ids, cohort = [], cohort.ids[subject], cohort.for_markers or cohort
         for formula in self.parts:
             frame = formula.frame(cohort, subject, time if held is None else held, held is not None)
             frame[cohort.names.time] = time
@@ -132,7 +132,7 @@ class Predictor:
             for (slot, second), column in zip(targets, design.T, strict=False)
         ]
         for group, column in zip(self.groups, self.split(design)[2].T, strict=True):
-            terms += group.terms(cohort, subject, column, factor)
+            terms += group.terms(cohort.for_markers or cohort, subject, column, factor)
         return [term for term in terms if term.column.any()]
 
     def trajectory(self, cohort: Cohort, subject: Ints, time: Floats) -> Rows:

@@ -160,6 +160,12 @@ class Priors:
             values[:, i] *= c.sd(values[:, c.smoothed_by]) if c.smoothed_by >= 0 else 1
         return values
 
+    def draw_parameters(self, design: Design, rng: np.random.Generator, size: int) -> Floats:
+        """Return shape (size, parameters)."""
+        values = self.sample(rng, size)
+        values[:, : design.n_regression] = self.regression_parameters(values, design.n_regression)
+        return np.array([self.effects.natural(row) for row in values])
+
     def compile_others(self) -> Callable[[Floats], tuple[float, Floats]] | None:
         """Return the log density and gradient, by the coordinates, of the priors that need PyMC."""
         others = [r for r in self.replacements if not r.is_built_in]

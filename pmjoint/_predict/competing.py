@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
-from .._inference.pointwise import refine
 from .._kernel.blocks import Blocks
 from .._kernel.layout import SHARES
 from .._model import slots
@@ -15,13 +13,11 @@ from .._model.rows import Term, for_units
 from .._quadrature.nodes import shared_by_lanes
 from .._quadrature.rules import (
     Integration,
-    finer_over_effects,
     risk_rule,
 )
 from .._typing import Floats, Ints
 from . import landmarks
-
-_TOLERANCE = 3e-4
+from .rules import Evaluate, evaluate_draws
 
 
 class _Forecast:
@@ -63,33 +59,23 @@ class _Forecast:
         return risks
 
 
-def forecaster(records: Records, draws: Floats, times: Floats) -> Callable[[Ints], Floats]:
-    """Return what gives a run of subjects' risks, shape (draws, subjects, causes + 1, times).
-
-    Each subject's rule is checked at the mean of the draws.
-    """
+def forecaster(
+    records: Records, draws: Floats, times: Floats, is_rough: bool
+) -> Callable[[Ints], Floats]:
+    """Return what gives a run of subjects' risks, shape (draws, subjects, causes + 1, times)."""
     design, ids = records.design, records.cohort.ids
-    causes, centre = len(design.causes), draws.mean(axis=0, keepdims=True)
     first = replace(risk_rule(design.directions), time_nodes=landmarks.TIME_NODES)
 
-    def finer(rule: Integration) -> Integration | None:
-        if not design.effects.is_continuous:
-            return None
-        return finer_over_effects(rule, design.effects.q, design.directions)
-
     def forecast(run: Ints) -> Floats:
-        @cache
-        def rows(chosen: bytes, time_nodes: int) -> _Forecast:
-            return _Forecast(records, run[np.frombuffer(chosen, np.intp)], times, time_nodes)
+        def prepare(chosen: Ints, time_nodes: int) -> Evaluate:
+            return _Forecast(records, run[chosen], times, time_nodes).risks
 
-        def evaluate(chosen: Ints, rule: Integration) -> Floats:
-            found = rows(chosen.tobytes(), rule.time_nodes).risks(centre, rule)
-            return found.reshape(len(chosen), -1)
-
-        risks = np.zeros((len(draws), len(run), causes + 1, times.shape[1]))
-        for chosen, rule in refine(len(run), first, evaluate, _TOLERANCE, finer, "risk", ids[run]):
-            risks[:, chosen, :-1] = rows(chosen.tobytes(), rule.time_nodes).risks(draws, rule)
-        risks[:, :, -1] = 1 - risks.sum(axis=2)
-        return np.clip(risks, 0, 1, out=risks)
+        risks = evaluate_draws(
+            design, ids[run], prepare, draws, None if is_rough else first, "risk"
+        )
+        # Undo what the correction did to order and sums, within its error.
+        risks = np.maximum.accumulate(risks, axis=3)
+        total = risks.sum(axis=2, keepdims=True)
+        return np.concatenate([risks / np.maximum(total, 1), np.maximum(1 - total, 0)], axis=2)
 
     return forecast

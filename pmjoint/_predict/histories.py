@@ -1,8 +1,4 @@
-"""Risks, state probabilities and expected counts after a landmark, for any event history.
-
-Every draw is evaluated under a cheap rule. At the draws' mean, each subject's rules over b and
-over time are refined until they settle, and the draws are scaled by the ratio of the two results.
-"""
+"""Risks, state probabilities and expected counts after a landmark, for any event history."""
 
 from collections.abc import Callable
 from functools import cache
@@ -11,18 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from .._errors import SpecificationError
-from .._inference.pointwise import refine
 from .._model.design import Design
 from .._model.graph import FIRST_STATE
 from .._model.records import Records
 from .._quadrature.nodes import shared_by_lanes
-from .._quadrature.rules import Integration, finer_over_effects, history_rules
+from .._quadrature.rules import Integration, history_rules
 from .._typing import Floats, Ints
 from .chain import Chain, needed_hazards
 from .future import Future, Past, Result
+from .rules import Evaluate, evaluate_draws
 
-_CHEAP, _SETTLED = 0.003, 5e-4  # the errors of the two rules
-_LARGE_COUNT = 2.0  # past which the errors are relative
 _PAST_NODES = 15
 _EXTRAPOLATED = 16  # cells, from which a rule is also run with half as many
 
@@ -70,22 +64,17 @@ def columns(design: Design, what: str) -> dict[str, _Column]:
 
 
 def forecaster(
-    records: Records, draws: Floats, times: Floats, what: str
+    records: Records, draws: Floats, times: Floats, what: str, is_rough: bool
 ) -> Callable[[Ints], Floats]:
     """Return what gives a run of subjects' results, shape (draws, subjects, columns, times)."""
     design, wanted = records.design, list(columns(records.design, what).values())
-    centre, q = draws.mean(axis=0, keepdims=True), design.effects.q
-    cheap, settled = history_rules(design.directions)
+    first = None if is_rough else history_rules(design.directions)[1]
 
     @cache
     def chain(hazards: frozenset[int], stops: frozenset[int], cells: int, most: int) -> Chain:
         return Chain(design.graph, design.stays, hazards, stops, cells, most)
 
-    def finer(rule: Integration) -> Integration | None:
-        is_integrated = design.effects.is_continuous
-        return finer_over_effects(rule, q, design.directions) if is_integrated else None
-
-    def prepare(subjects: Ints, cells: int) -> Callable[[Floats, Integration], Floats]:
+    def prepare(subjects: Ints, cells: int) -> Evaluate:
         past = Past(records, subjects, times[:, -1], max(_PAST_NODES, cells // 2))
         futures = {
             key: [
@@ -111,30 +100,11 @@ def forecaster(
         return evaluate
 
     def forecast(run: Ints) -> Floats:
-        @cache
-        def prepared(chosen: bytes, cells: int) -> Callable[[Floats, Integration], Floats]:
-            return prepare(run[np.frombuffer(chosen, np.intp)], cells)
+        def for_some(chosen: Ints, cells: int) -> Evaluate:
+            return prepare(run[chosen], cells)
 
-        @cache
-        def at_centre(chosen: bytes, rule: Integration) -> Floats:
-            return prepared(chosen, rule.time_nodes)(centre, rule)[0]
-
-        def measure(chosen: Ints, rule: Integration) -> Floats:
-            found = at_centre(chosen.tobytes(), rule).reshape(len(chosen), -1)
-            return _LARGE_COUNT * np.arcsinh(found / _LARGE_COUNT)
-
-        ids = records.cohort.ids[run]
-        found = np.empty((len(draws), len(run), len(wanted), times.shape[1]))
-        for chosen, rule in refine(len(run), settled, measure, _SETTLED, finer, what, ids):
-            found[:, chosen] = at_centre(chosen.tobytes(), rule)
-        if np.ptp(draws, axis=0).any():
-            for chosen, rule in refine(len(run), cheap, measure, _CHEAP, finer, None, ids):
-                each = prepared(chosen.tobytes(), rule.time_nodes)(draws, rule)
-                mean = at_centre(chosen.tobytes(), rule)
-                # Near 0 a ratio is noise, so there the correction is a difference.
-                share = (each + 1e-6) / (mean + 1e-6)
-                found[:, chosen] = each + (found[:, chosen] - mean) * share
-        return _in_bounds(np.maximum(found, 0), wanted, what)
+        found = evaluate_draws(design, records.cohort.ids[run], for_some, draws, first, what)
+        return _in_bounds(found, wanted, what)
 
     return forecast
 

@@ -12,6 +12,7 @@ from .._data.cohort import LATENT_CLASS, Cohort
 from .._data.events import among
 from .._data.times import read_subject_times
 from .._errors import DataError, SpecificationError, few
+from .._inference.sampling import MAX_VALUES
 from .._kernel.likelihood import Likelihood
 from .._kernel.shard import Shard
 from .._model.design import Design
@@ -184,6 +185,13 @@ def refuse_unobserved(design: Design, landmark: Floats, times: Floats) -> None:
                 f"Nobody was observed before {design.names.time} = {least:.6g}, so the {what} "
                 f"cannot be {earliest:g}. Give a `landmark=`, and times, from then on."
             )
+
+
+def refuse_too_many_draws(values: int) -> None:
+    if values > MAX_VALUES:
+        raise SpecificationError(
+            f"That is over {MAX_VALUES:,} numbers, the limit. Ask for fewer draws."
+        )
 
 
 def runs(subjects: int, draws: int, each: int) -> list[Ints]:

@@ -10,8 +10,6 @@ import xarray as xr
 from .._data import columns as col
 from .._data.times import read_subject_times, read_time_list
 from .._errors import SpecificationError
-from .._inference.sampling import MAX_VALUES
-from .._model.design import Design
 from .._model.records import Records
 from .._report.table import Table, summarise, with_keys
 from .._threads import spread
@@ -19,15 +17,30 @@ from .._typing import Floats, Ints
 from . import competing, histories, landmarks
 
 _PICTURES = {"risk": "plot_risks", "state": "plot_states", "count": "plot_counts"}
+_MANY_DRAWS, _FEW_DRAWS = 2000, 200
+_MOST_SIMPLE, _MOST_OTHER = 500, 10  # subjects who get many draws
 _MOST_IN_A_RUN = 256  # subjects with event histories, whose rows are many
 
 
+def default_draws(records: Records) -> int:
+    """Take enough for steady limits, unless the subjects are too many to wait for."""
+    is_simple = records.design.graph.is_competing and not records.design.has_curved_hazards
+    most = _MOST_SIMPLE if is_simple else _MOST_OTHER
+    return _MANY_DRAWS if len(records.cohort) <= most else _FEW_DRAWS
+
+
 def forecast[T](
-    records: Records, draws: Floats, times: Floats, what: str, reduce: Callable[[Floats], T]
+    records: Records,
+    draws: Floats,
+    times: Floats,
+    what: str,
+    reduce: Callable[[Ints, Floats], T],
+    is_rough: bool = False,
 ) -> list[T]:
-    """Apply `reduce` to each run of subjects' results, shape (draws, subjects, columns, times).
+    """Apply `reduce` to each run of subjects and its results (draws, subjects, columns, times).
 
     `times` has shape (subjects, times), and rises along each row. See `histories.columns`.
+    A rough result has the cheapest rule, unchecked.
     """
     design, ids, count = (
         records.design,
@@ -45,9 +58,13 @@ def forecast[T](
     runs = landmarks.runs(len(ids), len(draws), count * times.shape[1])
     is_simple = design.graph.is_competing and not design.has_curved_hazards
     if is_simple:
-        forecasters = [competing.forecaster(each, draws, times) for each in records.classes]
+        forecasters = [
+            competing.forecaster(each, draws, times, is_rough) for each in records.classes
+        ]
     else:
-        forecasters = [histories.forecaster(each, draws, times, what) for each in records.classes]
+        forecasters = [
+            histories.forecaster(each, draws, times, what, is_rough) for each in records.classes
+        ]
         runs = [
             part for run in runs for part in np.array_split(run, -(-len(run) // _MOST_IN_A_RUN))
         ]
@@ -60,7 +77,7 @@ def forecast[T](
             for c, each in enumerate(forecasters[1:], 1):
                 found += each(run) * shares[:, :, c]
         # The causes come first, and then event-free, which is the first state.
-        return reduce(np.roll(found, 1, axis=2) if is_simple and what == "state" else found)
+        return reduce(run, np.roll(found, 1, axis=2) if is_simple and what == "state" else found)
 
     return spread(results, runs)
 
@@ -69,14 +86,16 @@ def _table(
     records: Records, keys: pd.DataFrame, draws: Floats, times: Floats, what: str, ci_prob: float
 ) -> Table:
     """Tabulate the results. `keys` has a row for each subject, which says who it is."""
-    parts = forecast(records, draws, times, what, lambda x: pd.DataFrame(summarise(x, ci_prob)))
+    parts = forecast(records, draws, times, what, lambda _, x: pd.DataFrame(summarise(x, ci_prob)))
     names = pd.Index(list(histories.columns(records.design, what)))
     each = names.repeat(times.shape[1])
     frame = pd.concat(parts, ignore_index=True)
     frame.insert(0, _dimension(what), each.take(np.tile(np.arange(len(each)), len(keys))))
     frame.insert(1, "time", np.repeat(times, len(names), axis=0).ravel())
     table = with_keys(keys, np.repeat(np.arange(len(keys)), len(each)), frame)
-    return Table.of(table, _PICTURES[what], keys=list(table.columns[: keys.shape[1]]))
+    return Table.of(
+        table, _PICTURES[what], keys=list(table.columns[: keys.shape[1]]), ci_prob=ci_prob
+    )
 
 
 def _dimension(what: str) -> str:
@@ -96,7 +115,9 @@ def predict(
     horizon: Any,
     ci_prob: float,
     return_draws: bool,
+    keys: pd.DataFrame | None = None,
 ) -> Any:
+    """`keys` has a row for each subject, which says who it is: by default, its id."""
     if (times is None) == (horizon is None):
         raise SpecificationError("Give `times` for everyone, or one `horizon` for each subject.")
     if isinstance(times, str) or (
@@ -108,20 +129,11 @@ def predict(
     else:
         grid = read_subject_times(records.cohort, horizon, "horizon")[:, None]
     if not return_draws:
-        return _table(records, records.cohort.ids.to_frame(), draws, grid, what, ci_prob)
+        keys = records.cohort.ids.to_frame() if keys is None else keys
+        return _table(records, keys, draws, grid, what, ci_prob)
     names, dimension = list(histories.columns(records.design, what)), _dimension(what)
-    if len(draws) * grid.size * len(names) > MAX_VALUES:
-        raise SpecificationError(
-            f"That is over {MAX_VALUES:,} numbers, the limit. Ask for fewer draws."
-        )
+    landmarks.refuse_too_many_draws(len(draws) * grid.size * len(names))
     coords: dict[str, Any] = {"subject": records.cohort.ids.to_numpy(), dimension: names}
     coords |= {"time": grid[0]} if horizon is None else {"horizon": ("subject", grid[:, 0])}
-    values = np.concatenate(forecast(records, draws, grid, what, lambda found: found), axis=1)
+    values = np.concatenate(forecast(records, draws, grid, what, lambda _, found: found), axis=1)
     return xr.DataArray(values, coords, ("draw", "subject", dimension, "time"), what)
-
-
-def population(
-    design: Design, covariates: Any, draws: Floats, landmark: Any, times: Any, ci_prob: float
-) -> Table:
-    records, profiles = landmarks.profiles(design, covariates, landmark)
-    return _table(records, profiles, draws, _for_everyone(records, times), "risk", ci_prob)

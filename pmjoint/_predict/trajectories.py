@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from .._data.times import read_time_list
 from .._inference.resampling import draw_alike
@@ -13,13 +14,14 @@ from .._model.marker import MarkerModel
 from .._model.records import Records
 from .._model.rows import Rows, factors
 from .._model.serial import ENDLESS
-from .._report.table import Table, summarise, with_keys
+from .._report.table import Estimates, Table, summarise, with_keys
+from .._terms.families import Normal, StudentT
 from .._threads import spread
 from .._typing import Floats, Ints
 from . import landmarks
 
 
-def _trials(marker: MarkerModel) -> Floats:
+def trials(marker: MarkerModel) -> Floats:
     """A prediction is for one trial and no offset, unless the number of trials is fixed."""
     return np.array(marker.spec.trials if isinstance(marker.spec.trials, int) else 1.0, float)
 
@@ -59,11 +61,11 @@ def _new_values(
         u, scales = u + rho * residual, list(sd.swapaxes(0, 1))
     new = np.empty(u.shape)
     for i, (a, b) in enumerate(zip(scales, others, strict=True)):
-        new[:, i] = marker.family.draw(np.random.default_rng(0), u[:, i], _trials(marker), a, b)
+        new[:, i] = marker.family.draw(np.random.default_rng(0), u[:, i], trials(marker), a, b)
     return new
 
 
-def predict(records: Records, draws: Floats, times: Any, ci_prob: float) -> Table:
+def predict(records: Records, draws: Floats, times: Any, ci_prob: float, return_draws: bool) -> Any:
     design, cohort, grid = records.design, records.cohort, read_time_list(times)
     design.require("markers")
     landmarks.refuse_stopped_clocks(design, records.outcomes.end, grid)
@@ -79,7 +81,7 @@ def predict(records: Records, draws: Floats, times: Any, ci_prob: float) -> Tabl
                 np.broadcast_to(r.predictor(factors(params), effects), (len(params), len(time)))
                 for r in rows
             ]
-            mean = np.reshape(marker.moments(params, _trials(marker), *u)[0], shape)
+            mean = np.reshape(marker.moments(params, trials(marker), *u)[0], shape)
             found.append(
                 [
                     mean,
@@ -90,7 +92,7 @@ def predict(records: Records, draws: Floats, times: Any, ci_prob: float) -> Tabl
             )
         return np.array(found).transpose(1, 2, 0, 3, 4)
 
-    def follow(run: Ints) -> pd.DataFrame:
+    def mixed(run: Ints) -> Floats:
         found = in_class(records.classes[0], run)
         # Each draw takes one class, by random numbers that are even and the same for everyone.
         shares = np.repeat(landmarks.class_shares(records, run, draws), 2, axis=0).cumsum(axis=2)
@@ -99,7 +101,10 @@ def predict(records: Records, draws: Floats, times: Any, ci_prob: float) -> Tabl
             found = np.where(
                 (uniform > shares[..., c])[:, None, :, None], in_class(own, run), found
             )
-        frames = []
+        return found
+
+    def follow(run: Ints) -> pd.DataFrame:
+        found, frames = mixed(run), []
         for j, name in enumerate(design.markers):
             limits = {
                 f"new_{k}": v for k, v in summarise(found[1, :, j], ci_prob).items() if k != "mean"
@@ -112,10 +117,15 @@ def predict(records: Records, draws: Floats, times: Any, ci_prob: float) -> Tabl
             frames.append(pd.DataFrame(columns, np.repeat(run, len(grid))))
         return pd.concat(frames).sort_index(kind="stable")
 
-    frame = pd.concat(
-        spread(follow, landmarks.runs(len(cohort), len(params), len(grid) * len(design.markers)))
-    )
-    return _table(cohort.ids.to_frame(), frame)
+    runs = landmarks.runs(len(cohort), len(params), len(grid) * len(design.markers))
+    if return_draws:
+        landmarks.refuse_too_many_draws(len(params) * len(cohort) * len(grid) * len(design.markers))
+        means = np.concatenate([each[0] for each in spread(mixed, runs)], axis=2).swapaxes(1, 2)
+        coords = {"subject": cohort.ids.to_numpy(), "marker": list(design.markers), "time": grid}
+        return xr.DataArray(means, coords, ("draw", *coords), "mean")
+    frame = pd.concat(spread(follow, runs))
+    table = with_keys(cohort.ids.to_frame(), frame.index.to_numpy(), frame)
+    return Table.of(table, "plot_trajectories", keys=list(table.columns[:1]), ci_prob=ci_prob)
 
 
 def marginal_mean(design: Design, marker: MarkerModel, rows: list[Rows], params: Floats) -> Floats:
@@ -133,32 +143,40 @@ def marginal_mean(design: Design, marker: MarkerModel, rows: list[Rows], params:
     )
     u = [r.slot(slots.OFFSET, values) + spread for r, spread in zip(rows, spreads, strict=True)]
     return (
-        weights @ marker.moments(params, _trials(marker), u[0], u[-1] if marker.second else None)[0]
+        weights @ marker.moments(params, trials(marker), u[0], u[-1] if marker.second else None)[0]
     )
 
 
-def _table(keys: pd.DataFrame, frame: pd.DataFrame) -> Table:
-    """`frame` is indexed by the row of `keys` that each of its own is about."""
-    table = with_keys(keys, frame.index.to_numpy(), frame)
-    return Table.of(table, "plot_trajectories", keys=list(table.columns[: keys.shape[1]]))
-
-
-def population(design: Design, covariates: Any, draws: Floats, times: Any, ci_prob: float) -> Table:
-    design.require("markers")
-    records, profiles = landmarks.profiles(design, covariates, 0.0)
-    grid = read_time_list(times)
-    if len(grid) > 1:  # at one time, the profiles can give the covariate's value
-        landmarks.refuse_stopped_clocks(design, records.outcomes.end, grid)
-    subject, time = np.repeat(range(len(profiles)), len(grid)), np.tile(grid, len(profiles))
-    design, frames = records.design, []
-    shares = np.ones((len(draws), len(profiles), 1))
+def population_means(records: Records, draws: Floats, times: Floats) -> dict[str, Floats]:
+    """Return each marker's mean over all b, shape (draws, subjects, times)."""
+    design, size, found = records.design, len(records.cohort), {}
+    subject, time = np.repeat(range(size), len(times)), np.tile(times, size)
+    shares = np.ones((len(draws), size, 1))
     if design.membership is not None and records.is_mixture:
         shares = design.membership.probabilities(records.cohort, records.outcomes.entry, draws)
     for name, marker in design.markers.items():
         means = np.zeros((len(draws), len(time)))
         for c, own in enumerate(records.classes):
             rows = marker.trajectories(own.cohort, subject, time, subject)
-            means += shares[:, subject, c] * [marginal_mean(design, marker, rows, p) for p in draws]
-        columns = {"marker": name, "time": time} | summarise(means, ci_prob)
-        frames.append(pd.DataFrame(columns, subject))
-    return _table(profiles, pd.concat(frames))
+            if isinstance(marker.family, Normal | StudentT):  # b has mean 0
+                means += shares[:, subject, c] * rows[0].slot(slots.OFFSET, factors(draws))
+            else:
+                each = [marginal_mean(design, marker, rows, params) for params in draws]
+                means += shares[:, subject, c] * each
+        found[name] = means.reshape(len(draws), size, len(times))
+    return found
+
+
+def population(design: Design, covariates: Any, draws: Floats, times: Any) -> Estimates:
+    design.require("markers")
+    records, profiles = landmarks.profiles(design, covariates, 0.0)
+    grid = read_time_list(times)
+    if len(grid) > 1:  # at one time, the profiles can give the covariate's value
+        landmarks.refuse_stopped_clocks(design, records.outcomes.end, grid)
+    means = population_means(records, draws, grid)
+    index = pd.MultiIndex.from_product([list(means), range(len(profiles)), grid])
+    rows = index.to_frame(False, ["marker", "row", "time"])
+    keys = with_keys(profiles, rows.pop("row").to_numpy(), rows.assign(mean=0, lower=0, upper=0))
+    values = np.hstack([each.reshape(len(draws), -1) for each in means.values()])
+    extras = {"keys": list(keys.columns[: profiles.shape[1]])}
+    return Estimates(keys.iloc[:, :-3], values, "plot_trajectories", extras)

@@ -16,7 +16,7 @@ from .._model.records import Records
 from .._model.rows import Rows, Term, factors
 from .._model.trajectory import Trajectory
 from .._typing import Floats
-from .table import Table, tails
+from .table import Estimates
 
 _SUBJECTS = 100  # over whom interactions are averaged
 
@@ -33,8 +33,8 @@ def _names(cause: HazardModel, records: Records) -> dict[str, Source]:
 
 
 def hazard_ratio_curve(
-    posterior: Posterior, association: str, values: Any, reference: float | None, ci_prob: float
-) -> Table:
+    posterior: Posterior, association: str, values: Any, reference: float | None
+) -> Estimates:
     """Each subject's terms are taken at the end of follow-up, and the log ratios are averaged."""
     records, design = posterior.model.records, posterior.model.design
     design.require("hazards")
@@ -63,9 +63,10 @@ def hazard_ratio_curve(
         np.linspace(low, high, 41) if values is None else np.atleast_1d(np.asarray(values, float))
     )
     points, frames = np.r_[middle if reference is None else reference, grid], []
+    parts = []
     who, draws, one = (
         np.tile(np.arange(len(subject)), len(points)),
-        factors(posterior.draws(1000)),
+        factors(posterior.draws(2000)),
         design.layout.one,
     )
     for cause in (cause for cause, own in named.items() if wanted in own.values()):
@@ -83,10 +84,10 @@ def hazard_ratio_curve(
         curve = cause.curve(frame, columns, inputs.__getitem__)
         log_hazard = Rows(slots.EVENT, who, tuple(terms), curve=curve).predictor(draws, effects)
         means = log_hazard.reshape(len(draws), len(points), -1).mean(axis=2)
-        levels = np.exp(np.quantile(means[:, 1:] - means[:, :1], [0.5, *tails(ci_prob)], axis=0))
-        keys = {"cause": cause.name, "value": grid}
-        frames.append(
-            pd.DataFrame(keys | dict(zip(("median", "lower", "upper"), levels, strict=True)))
-        )
-    table = pd.concat(frames, ignore_index=True)
-    return Table.of(table, "plot_association", label=association, reference=points[0])
+        parts.append(np.exp(means[:, 1:] - means[:, :1]))
+        frames.append(pd.DataFrame({"cause": cause.name, "value": grid}))
+    keys, extras = (
+        pd.concat(frames, ignore_index=True),
+        {"label": association, "reference": points[0]},
+    )
+    return Estimates(keys, np.hstack(parts), "plot_association", extras, "median")

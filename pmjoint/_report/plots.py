@@ -2,29 +2,50 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.collections import LineCollection
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from .._data.study import StudyData
+from .._errors import SpecificationError
+from .._model.graph import FIRST_STATE
 from .._model.measurement import read_expression
 from .._model.records import Records
 from .._typing import Floats
 
 _MOST_POINTS, _MOST_CURVES, _MOST_PANELS = 5000, 10, 6
+_given_axes: ContextVar[Any] = ContextVar("axes", default=None)
 
 
 def _text(label: Any) -> str:
     """Keep matplotlib from reading a user's label as mathematics, or hiding it."""
-    text = str(label).replace("$", r"\$")
+    text = str(label).replace("$", r"\$").replace("`", "")
     return f" {text}" if text.startswith("_") else text
 
 
+@contextmanager
+def drawing_on(axes: Any) -> Iterator[None]:
+    """Have the next picture use the user's axes, if any."""
+    token = _given_axes.set(axes)
+    try:
+        yield
+    finally:
+        _given_axes.reset(token)
+
+
 def _grid(count: int, columns: int = 3, height: float = 2.9, **options: Any) -> tuple[Any, Any]:
+    if (given := _given_axes.get()) is not None:
+        if np.size(given) != count:
+            raise SpecificationError(f"This plot has {count} panels, so `ax=` takes as many axes.")
+        return np.ravel(given)[0].figure, np.ravel(given)
     columns = min(count, columns)
     rows = math.ceil(count / columns)
     size = (max(3.5 * columns, 5.0), height * rows)
@@ -36,6 +57,27 @@ def _grid(count: int, columns: int = 3, height: float = 2.9, **options: Any) -> 
     for ax in axes.ravel()[count:]:
         ax.remove()
     return figure, axes.ravel()[:count]
+
+
+def _legend(ax: Any, ci_prob: float | None = None, more: Any = (), **options: Any) -> Any:
+    """Explain a panel's lines, its bands and `more`, beside the figure, and return that."""
+    handles = [*ax.get_legend_handles_labels()[0], *more]
+    if ci_prob is not None:
+        handles.append(Patch(color="grey", alpha=0.25, lw=0, label=f"{100 * ci_prob:g}% interval"))
+    if _given_axes.get() is None:
+        ax.figure.legend(handles=handles, frameon=False, loc="outside right center", **options)
+        ax.figure.set_figwidth(ax.figure.get_figwidth() + 1.2)
+    else:
+        ax.legend(handles=handles, frameon=False, fontsize="small", **options)
+    return ax.figure
+
+
+def _log_ticks(axis: Any, limits: tuple[float, float]) -> None:
+    decades = np.ptp(np.log10(limits))
+    subs = (1,) if decades > 2 else (1, 2, 5)
+    axis.set_major_locator(LogLocator(subs=subs, numticks=6) if decades > 0.7 else MaxNLocator(5))
+    axis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}"))
+    axis.set_minor_formatter(NullFormatter())
 
 
 def _panels(frame: pd.DataFrame, by: Any, **options: Any) -> Iterator[tuple[Any, pd.DataFrame]]:
@@ -59,41 +101,50 @@ def _band(
 
 
 def _curves(
-    frame: pd.DataFrame, by: str, keys: list[Any], ylabel: str, centre: str = "mean", **options: Any
+    frame: pd.DataFrame,
+    by: Any,
+    keys: list[Any],
+    ci_prob: float,
+    centre: str = "mean",
+    **style: Any,
 ) -> Any:
     """Draw a panel for each `by`, with a band for each of the first few values of `keys`."""
-    varying = [key for key in keys if frame[key].nunique() > 1]
-    for ax, rows in _panels(frame, by, **options):
+    varying, panels = [key for key in keys if frame[key].nunique() > 1], []
+    for ax, rows in _panels(frame, by):
         groups = rows.groupby(varying, sort=False, observed=True) if varying else [((), rows)]
         for _, (values, curve) in zip(range(_MOST_CURVES), groups, strict=False):
-            _band(
-                ax,
-                curve,
-                ", ".join(f"{k} {v}" for k, v in zip(varying, values, strict=True)),
-                centre,
-            )
-        ax.set(xlabel="time", ylabel=ylabel)
-    if ax.get_legend_handles_labels()[0]:
-        title = f"first {_MOST_CURVES} of {len(groups):,}" if len(groups) > _MOST_CURVES else None
-        entries = ax.get_legend_handles_labels()
-        ax.figure.legend(*entries, frameon=False, title=title, loc="outside right center")
+            label = ", ".join(f"{k} {v}" for k, v in zip(varying, values, strict=True))
+            _band(ax, curve, label, centre)
+        ax.set(**{"xlabel": "time"} | style)
+        panels.append(ax)
+    title = f"first {_MOST_CURVES} of {len(groups):,}" if len(groups) > _MOST_CURVES else None
+    _legend(ax, ci_prob, title=title)
+    return panels
+
+
+def plot_risks(frame: pd.DataFrame, keys: list[Any], ci_prob: float) -> Any:
+    for ax in _curves(frame, "cause", keys, ci_prob, ylabel="probability"):
+        low, high = ax.get_ylim()
+        ax.set_ylim((max(low, 0), 1) if ax.get_title() == FIRST_STATE else (0, min(high, 1)))
     return ax.figure
 
 
-def plot_risks(frame: pd.DataFrame, keys: list[Any]) -> Any:
-    figure = _curves(frame, "cause", keys, "probability", sharey=True)
-    figure.axes[0].set_ylim(0, 1)
-    return figure
-
-
-def plot_counts(frame: pd.DataFrame, keys: list[Any]) -> Any:
-    figure = _curves(frame, "cause", keys, "mean cumulative count")
-    for ax in figure.axes:
+def plot_counts(frame: pd.DataFrame, keys: list[Any], ci_prob: float) -> Any:
+    for ax in _curves(frame, "cause", keys, ci_prob, ylabel="mean cumulative count"):
         ax.set_ylim(bottom=0)
-    return figure
+    return ax.figure
 
 
-def plot_states(frame: pd.DataFrame, keys: list[Any]) -> Any:
+def plot_contrast(frame: pd.DataFrame, kind: str, ci_prob: float) -> Any:
+    keys = [key for key in ("setting", "part") if key in frame]
+    label = "mean" if kind == "levels" else kind
+    for ax in _curves(frame, ["quantity", "name"], keys, ci_prob, ylabel=label):
+        if kind != "levels":
+            ax.axhline(float(kind == "ratio"), color="grey", lw=1)
+    return ax.figure
+
+
+def plot_states(frame: pd.DataFrame, keys: list[Any], ci_prob: float) -> Any:
     """Stack the probabilities, in a panel for each of the first few subjects."""
     subjects = frame[keys[0]].unique()
     for ax, rows in _panels(
@@ -112,45 +163,44 @@ def plot_states(frame: pd.DataFrame, keys: list[Any]) -> Any:
         ax.set(xlabel="time", ylabel="probability", ylim=(0, 1))
         ax.set_title(f"{_text(keys[0])} {ax.get_title()}", fontsize="medium")
     title = f"first {_MOST_PANELS} of {len(subjects):,}" if len(subjects) > _MOST_PANELS else None
-    entries = ax.get_legend_handles_labels()
-    ax.figure.legend(*entries, frameon=False, title=title, loc="outside right center", reverse=True)
+    return _legend(ax, title=title, reverse=True)
+
+
+def plot_trajectories(frame: pd.DataFrame, keys: list[Any], ci_prob: float) -> Any:
+    return _curves(frame, "marker", keys, ci_prob, ylabel="mean")[0].figure
+
+
+def plot_baselines(frame: pd.DataFrame, ci_prob: float) -> Any:
+    keys = ["stratum"] * ("stratum" in frame)
+    for ax in _curves(frame, "cause", keys, ci_prob, "median", ylabel="hazard", yscale="log"):
+        _log_ticks(ax.yaxis, ax.get_ylim())
     return ax.figure
 
 
-def plot_trajectories(frame: pd.DataFrame, keys: list[Any]) -> Any:
-    return _curves(frame, "marker", keys, "mean")
-
-
-def plot_baselines(frame: pd.DataFrame) -> Any:
-    figure = _curves(
-        frame, "cause", ["stratum"] * ("stratum" in frame), "baseline hazard", "median"
-    )
-    for ax in figure.axes:
-        ax.set_yscale("log")
-    return figure
-
-
-def plot_hazard_ratios(frame: pd.DataFrame) -> Any:
+def plot_hazard_ratios(frame: pd.DataFrame, ci_prob: float) -> Any:
     figure, (ax,) = _grid(1, height=1.1 + 0.3 * len(frame))
     rows, median = np.arange(len(frame)), frame["median"]
     ax.errorbar(median, rows, xerr=[median - frame["lower"], frame["upper"] - median], fmt="o")
     ax.axvline(1, color="grey", lw=1)
-    ax.set_yticks(rows, [_text(f"{cause}: {term}") for cause, term in frame.index])
-    ax.set(xscale="log", xlabel="hazard ratio", ylim=(len(frame) - 0.5, -0.5))
-    ax.xaxis.set_major_locator(
-        LogLocator(subs=(1, 2, 5) if np.ptp(np.log10(ax.get_xlim())) < 3 else (1,))
-    )
-    ax.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}"))
-    ax.xaxis.set_minor_formatter(NullFormatter())
+    labels = [
+        _text(f"{cause}: {term}" + f", per {step:.3g}" * (step != 1))
+        for (cause, term), step in zip(frame.index, frame["per"].tolist(), strict=True)
+    ]
+    ax.set_yticks(rows, labels)
+    ax.set(xscale="log", ylim=(len(frame) - 0.5, -0.5))
+    ax.set_xlabel(f"hazard ratio, with {100 * ci_prob:g}% interval")
+    _log_ticks(ax.xaxis, ax.get_xlim())
+    if _given_axes.get() is None:
+        figure.set_figwidth(3.8 + 0.08 * max(map(len, labels)))
     return figure
 
 
-def plot_association(frame: pd.DataFrame, label: str, reference: float) -> Any:
-    for ax, rows in _panels(frame, "cause"):
-        _band(ax, rows.rename(columns={"value": "time"}), centre="median")
+def plot_association(frame: pd.DataFrame, label: str, reference: float, ci_prob: float) -> Any:
+    style = {"xlabel": _text(label), "ylabel": f"hazard ratio against {reference:.3g}"}
+    frame = frame.rename(columns={"value": "time"})
+    for ax in _curves(frame, "cause", [], ci_prob, "median", yscale="log", **style):
         ax.axhline(1, color="grey", lw=1)
-        ax.set(yscale="log", xlabel=_text(label), ylabel=f"hazard ratio against {reference:.3g}")
-        ax.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:g}"))
+        _log_ticks(ax.yaxis, ax.get_ylim())
     return ax.figure
 
 
@@ -235,7 +285,7 @@ def plot_integration(frame: pd.DataFrame) -> Any:
 
 
 def plot_integrand(frame: pd.DataFrame, subject: Any) -> Any:
-    figure, (ax,) = _grid(1)
+    _, (ax,) = _grid(1)
     for name, values in np.exp(frame - frame.max()).items():
         ax.plot(values, label=name, **({"color": "k", "lw": 2} if name == "product" else {}))
     ax.set(
@@ -243,13 +293,12 @@ def plot_integrand(frame: pd.DataFrame, subject: Any) -> Any:
         ylabel="relative to its peak",
         title=_text(f"subject {subject}"),
     )
-    figure.legend(frameon=False, loc="outside right center")
-    return figure
+    return _legend(ax)
 
 
 def plot_calibration(frame: pd.DataFrame, calibration: pd.DataFrame) -> Any:
     for ax, rows in _panels(calibration, "cause", height=3.4):
-        for (landmark, horizon), part in rows.groupby(["landmark", "horizon"]):
+        for window, part in rows.groupby(["landmark", "horizon"], sort=False):
             spread = [part["observed"] - part["lower"], part["upper"] - part["observed"]]
             ax.errorbar(
                 part["predicted"],
@@ -258,7 +307,7 @@ def plot_calibration(frame: pd.DataFrame, calibration: pd.DataFrame) -> Any:
                 fmt="o-",
                 ms=4,
                 lw=1,
-                label=f"{landmark:g} to {horizon:g}",
+                label=_window(window),
             )
         top = 1.05 * rows[["predicted", "upper"]].max().max()
         ax.axline((0, 0), slope=1, color="k", lw=1)
@@ -269,6 +318,44 @@ def plot_calibration(frame: pd.DataFrame, calibration: pd.DataFrame) -> Any:
             ylim=(-top / 50, top),
         )
     ax.legend(frameon=False, fontsize="small")
+    return ax.figure
+
+
+def _by_window(frame: pd.DataFrame, x: str, y: str) -> Iterator[tuple[Any, pd.DataFrame]]:
+    """Draw a panel for each cause, with a line for each landmark and horizon."""
+    for ax, rows in _panels(frame, "cause", height=3.4):
+        for window, part in rows.groupby(["landmark", "horizon"], sort=False):
+            ax.plot(part[x], part[y], label=_window(window))
+        ax.set(xlabel=x.replace("_", " "), ylabel=y.replace("_", " "))
+        yield ax, rows
+    _legend(ax)
+
+
+def _window(times: Any) -> str:
+    return _text(" to ".join(time if isinstance(time, str) else f"{time:g}" for time in times))
+
+
+def plot_calibration_curve(frame: pd.DataFrame) -> Any:
+    for ax, _ in _by_window(frame, "predicted", "observed"):
+        ax.axline((0, 0), slope=1, color="k", lw=1)
+    return ax.figure
+
+
+def plot_roc(frame: pd.DataFrame) -> Any:
+    frame["1 - specificity"] = 1 - frame["specificity"]
+    for ax, _ in _by_window(frame, "1 - specificity", "sensitivity"):
+        ax.plot([0, 1], [0, 1], color="k", lw=1)
+    return ax.figure
+
+
+def plot_net_benefit(frame: pd.DataFrame) -> Any:
+    for ax, rows in _by_window(frame, "threshold", "net_benefit"):
+        for i, (_, part) in enumerate(rows.groupby(["landmark", "horizon"], sort=False)):
+            label = None if i else "treat all"
+            ax.plot(part["threshold"], part["treat_all"], "--", color=f"C{i}", lw=1, label=label)
+        ax.axhline(0, color="k", lw=1, label="treat none")
+        top = max(rows["net_benefit"].max(), 1e-3)
+        ax.set_ylim(-0.2 * top, 1.1 * top)
     return ax.figure
 
 
@@ -283,8 +370,7 @@ def plot_predictive(curves: pd.DataFrame, summary: pd.DataFrame) -> Any:
         ax.set(xlabel="time")
         if flagged:
             ax.set_title(ax.get_title() + " (flagged)", color="C3", fontsize="medium")
-    ax.legend(frameon=False)
-    return ax.figure
+    return _legend(ax, 0.95)
 
 
 def plot_posteriors(draws: dict[str, pd.DataFrame]) -> Any:
@@ -329,7 +415,7 @@ def plot_prediction(
     Where every hazard is recurrent, the risks are counts.
     """
     design, columns = whole.design, len(whole.design.markers) + 1
-    figure, axes = _grid(columns * len(predictions), columns, 2.5, sharex=True, sharey="col")
+    _, axes = _grid(columns * len(predictions), columns, 2.5, sharex=True, sharey="col")
     for row, (start, (risks, paths)) in zip(
         axes.reshape(-1, columns), predictions.items(), strict=True
     ):
@@ -345,10 +431,17 @@ def plot_prediction(
         if design.graph.is_recurrent.all():
             row[-1].set(ylabel="mean cumulative count")
         else:
-            row[-1].set(ylim=(0, 1), ylabel="cumulative incidence")
+            top = max(
+                r["upper"][r["cause"].isin(design.causes)].max() for r, _ in predictions.values()
+            )
+            row[-1].set(ylim=(0, min(1.05 * top, 1) or 1), ylabel="cumulative incidence")
         for ax in row:
             ax.axvline(start, color="k", ls=":", lw=1)
     for ax in axes[-columns:]:
         ax.set_xlabel(_text(design.names.time))
-    axes[columns - 1].legend(frameon=False, loc="upper left")
-    return figure
+    points = [
+        Line2D([], [], ls="", marker="o", ms=4, color="k", label="value used"),
+        Line2D([], [], ls="", marker="o", ms=4, color="darkgrey", mfc="none", label="later value"),
+    ]
+    landmark = Line2D([], [], color="k", ls=":", lw=1, label="landmark")
+    return _legend(axes[-1], 0.95, [*points * bool(design.markers), landmark])

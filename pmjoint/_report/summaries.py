@@ -1,6 +1,6 @@
 """Tables for a paper: hazard ratios, baselines, and subjects' effects."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import pandas as pd
 
 from .._data.cohort import LATENT_CLASS
 from .._data.times import read_time_list
+from .._errors import SpecificationError, suggest
 from .._inference.pointwise import Pointwise
 from .._inference.posterior import Posterior
 from .._kernel.shard import Shard
@@ -17,43 +18,52 @@ from .._model.records import Records
 from .._model.rows import factors
 from .._threads import split, spread
 from .._typing import Floats, Ints
-from .table import Table, tails
+from .table import Estimates, Table
 
 
-def hazard_ratios(posterior: Posterior, ci_prob: float) -> Table:
-    posterior.model.design.require("hazards")
-    causes = posterior.model.design.causes.values()
+def hazard_ratios(posterior: Posterior, per: Any) -> Estimates:
+    design = posterior.model.design
+    design.require("hazards")
+    causes = design.causes.values()
     keys = [(cause.name, c.label) for cause in causes for c in cause.coefficients]
-    draws = posterior.params[..., np.concatenate([cause.coef for cause in causes])]
-    with np.errstate(over="ignore"):
-        values = np.exp(np.quantile(draws, [0.5, *tails(ci_prob)], axis=(0, 1)))
+    sds = np.concatenate([cause.term_sds for cause in causes])
+    is_plain = np.array([c.is_plain for cause in causes for c in cause.coefficients], bool)
+    # A step of 1 stands unless it is far from the term's spread. A rare 0/1 column has little.
+    is_far = (sds > 50) | (sds < np.where(is_plain, 0.01, 0.3))
+    steps = np.where(is_far & (sds > 0), 10 ** np.round(np.log10(sds + 1e-300)), 1.0)
+    sds = np.where(is_plain & ["[T." in label for _, label in keys], 1.0, sds)  # a factor's level
+    if isinstance(per, Mapping):
+        for term, step in per.items():
+            if not (chosen := [i for i, key in enumerate(keys) if term in (key, key[1])]):
+                advice = suggest(term, [label for _, label in keys])
+                raise SpecificationError(f"No hazard has the term {term!r}. {advice}")
+            steps[chosen] = sds[chosen] if step == "sd" else step
+    elif per is not None:
+        steps[:] = sds if per == "sd" else per
+    draws = posterior.draws(10**6)[:, np.concatenate([cause.coef for cause in causes])]
     index = pd.MultiIndex.from_tuples(keys, names=["cause", "term"])
-    return Table.of(
-        pd.DataFrame(values.T, index, ["median", "lower", "upper"]), "plot_hazard_ratios"
+    with np.errstate(over="ignore"):
+        ratios = np.exp(draws * steps)
+    return Estimates(
+        pd.DataFrame({"per": steps}, index), ratios, "plot_hazard_ratios", {}, "median"
     )
 
 
-def baseline_hazard(posterior: Posterior, times: Any, ci_prob: float) -> Table:
-    design, frames = posterior.model.design, []
+def baseline_hazard(posterior: Posterior, times: Any, typical: bool) -> Estimates:
+    design, frames, parts = posterior.model.design, [], []
     design.require("hazards")
-    values = factors(posterior.draws(2000))
+    draws = posterior.draws(2000)
     for cause in design.causes.values():
         time = np.linspace(cause.baseline.start, cause.baseline.horizon, 101)[1:]
         time = time if times is None else read_time_list(times)
-        log_hazard = cause.baseline_rows(time).slot(slots.OFFSET, values)
-        keys = {
-            "cause": cause.name,
-            "stratum": [each for each in cause.strata for _ in time],
-            "time": np.tile(time, len(cause.strata)),
-        }
-        # With covariates at 0, far from the data, the mean can lie outside the interval.
-        levels = np.exp(np.quantile(log_hazard, [0.5, *tails(ci_prob)], axis=0))
-        frames.append(
-            pd.DataFrame(keys | dict(zip(("median", "lower", "upper"), levels, strict=True)))
-        )
-    return Table.of(
-        pd.concat(frames, ignore_index=True).dropna(axis=1, how="all"), "plot_baselines"
-    )
+        log_hazard = cause.baseline_rows(time).slot(slots.OFFSET, factors(draws))
+        parts.append(log_hazard + cause.typical_terms(time, draws) if typical else log_hazard)
+        strata = [each for each in cause.strata for _ in time]
+        keys = {"cause": cause.name, "stratum": strata, "time": np.tile(time, len(cause.strata))}
+        frames.append(pd.DataFrame(keys))
+    frame = pd.concat(frames, ignore_index=True).dropna(axis=1, how="all")
+    # Far from the data, the mean can lie outside the interval.
+    return Estimates(frame, np.exp(np.hstack(parts)), "plot_baselines", {}, "median")
 
 
 def average(function: Callable[[Floats, np.random.Generator], Floats], draws: Floats) -> Floats:

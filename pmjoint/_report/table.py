@@ -1,9 +1,10 @@
 """The frame that results come in, and the intervals in it."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from .._errors import SpecificationError
 from .._typing import Floats, Ints
@@ -23,7 +24,10 @@ class Table(pd.DataFrame):
 
     @property
     def plot(self) -> "_Plotter":
-        """Draw the result. With any argument, or as in `plot.line()`, this is pandas' plotting."""
+        """Draw the result. `ax=` takes an axes for each panel.
+
+        With any other argument, or as in `plot.line()`, this is pandas' plotting.
+        """
         return _Plotter(self)
 
 
@@ -33,12 +37,13 @@ class _Plotter(pd.plotting.PlotAccessor):
         self._table = table
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        if args or options:
+        if args or options.keys() - {"ax"}:
             return super().__call__(*args, **options)
         from . import plots  # matplotlib is slow to import
 
         table = self._table
-        return getattr(plots, table._picture)(pd.DataFrame(table), **table._extras)
+        with plots.drawing_on(options.get("ax")):
+            return getattr(plots, table._picture)(pd.DataFrame(table), **table._extras)
 
 
 def with_keys(keys: pd.DataFrame, rows: Ints, results: pd.DataFrame) -> pd.DataFrame:
@@ -65,10 +70,25 @@ def summarise(draws: Floats, ci_prob: float) -> dict[str, Floats]:
     return {"mean": draws.mean(axis=0).ravel(), "lower": lower.ravel(), "upper": upper.ravel()}
 
 
-class Scores(Table):
-    """Scores by cause. `plot()` draws the calibration."""
+class Estimates(NamedTuple):
+    """The draws, shape (draws, rows), behind a table whose rows have these `keys`."""
 
-    @property
-    def calibration(self) -> pd.DataFrame:
-        """The `predicted` and `observed` risk in groups of subjects with similar predictions."""
-        return pd.DataFrame(self._extras["calibration"])
+    keys: pd.DataFrame
+    draws: Floats
+    picture: str
+    extras: dict[str, Any]
+    centre: str = "mean"  # or the median, for a ratio
+
+    def result(self, ci_prob: float, return_draws: bool) -> Any:
+        """Return the table, or else an array with the dims draw and row."""
+        if return_draws:
+            keys = self.keys.reset_index(drop=self.keys.index.names == [None])
+            coords = {name: ("row", column.to_numpy()) for name, column in keys.items()}
+            return xr.DataArray(self.draws, coords, ("draw", "row"))
+        with np.errstate(invalid="ignore"):
+            columns = summarise(self.draws, ci_prob)
+        if self.centre == "median":
+            columns = {"median": np.median(self.draws, axis=0)} | columns
+            del columns["mean"]
+        frame = self.keys.assign(**columns)
+        return Table.of(frame, self.picture, **self.extras, ci_prob=ci_prob)

@@ -19,21 +19,26 @@ _FEW_SUBJECTS = 2_000
 DRAW = ("chain", "draw")
 
 
-def to_tree(model: BoundModel, run: Run[Any], effects: Floats | None) -> xr.DataTree:
-    params, variables = run.params, model.design.layout.variables.values()
-    sample_stats = statistics(run.chains)
-    posterior = xr.Dataset(
+def parameters(design: Design, params: Floats) -> xr.Dataset:
+    """Label draws of shape (chains, draws, parameters)."""
+    variables = design.layout.variables.values()
+    coords: dict[str, Any] = dict(zip(DRAW, map(np.arange, params.shape), strict=False))
+    return xr.Dataset(
         {
             v.name: ((*DRAW, v.dim), params[..., v.positions])
             if v.dim
             else (DRAW, params[..., v.positions[0]])
             for v in variables
         },
-        dict(sample_stats.coords) | {v.dim: list(v.labels) for v in variables if v.dim},
+        coords | {v.dim: list(v.labels) for v in variables if v.dim},
     )
+
+
+def to_tree(model: BoundModel, run: Run[Any], effects: Floats | None) -> xr.DataTree:
+    posterior = parameters(model.design, run.params)
     if effects is not None:
         posterior["re"] = by_subject(model, effects)
-    return xr.DataTree.from_dict({"posterior": posterior, "sample_stats": sample_stats})
+    return xr.DataTree.from_dict({"posterior": posterior, "sample_stats": statistics(run.chains)})
 
 
 def statistics(chains: Chains) -> xr.Dataset:

@@ -10,7 +10,4 @@ from .._typing import Floats, Seed
 def prior_draws(model: BoundModel, draws: int, seed: Seed) -> Floats:
     """Draw parameters from the prior, shape (draws, parameters)."""
     check_count("draws", draws, 2, 10_000)
-    design, priors, rng = model.design, model.priors, np.random.default_rng(seed)
-    values = priors.sample(rng, draws)
-    values[:, : design.n_regression] = priors.regression_parameters(values, design.n_regression)
-    return np.array([priors.effects.natural(row) for row in values])
+    return model.priors.draw_parameters(model.design, np.random.default_rng(seed), draws)

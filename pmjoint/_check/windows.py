@@ -1,0 +1,119 @@
+"""Risks predicted at a landmark, what became of the subjects, and the weights for censoring."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from .._errors import DataError
+from .._model.records import Records
+from .._threads import spread
+from .._typing import Floats, Ints
+from . import censoring
+
+_RESAMPLES = 200
+
+
+class Predictions(NamedTuple):
+    """The risks of those at risk at a landmark, and what became of them."""
+
+    landmark: float | str  # a time, or what to call times that differ by subject
+    horizon: float | str
+    names: tuple[str, ...]  # of the first causes, which are scored
+    end: Floats
+    cause: Ints
+    risk: Floats  # (subjects, causes)
+    ids: Any
+    start: Floats  # each subject's landmark
+    stop: Floats
+
+    def take(self, index: Any) -> "Predictions":
+        return Predictions(*self[:3], *(column[index] for column in self[3:]))
+
+    @property
+    def is_followed(self) -> bool:
+        return bool((self.end >= self.stop).any())
+
+
+class Window:
+    """One landmark and horizon. Its estimates take a count for each subject, for the bootstrap.
+
+    Without the study's `records`, censoring is taken to be independent of everything.
+    """
+
+    def __init__(self, predictions: Predictions, records: Records | None) -> None:
+        self.predictions = predictions
+        landmark, horizon, self.names, end, cause, self.risk, ids, start, stop = predictions
+        if not predictions.is_followed:
+            advice = f" The longest follow-up is {end.max():g}." if len(end) else ""
+            labels = [f"{x:g}" if isinstance(x, float) else x for x in (landmark, horizon)]
+            raise DataError(f"No one at risk at {labels[0]} is followed until {labels[1]}.{advice}")
+        self.has_event = (cause >= 0) & (end <= stop)
+        # Those censored at the horizon stand in for the survivors if no one is followed longer.
+        is_free = end > stop if (end > stop).any() else (end == stop) & (cause < 0)
+        self.is_censored = ~self.has_event & ~is_free
+        time = np.where(is_free, np.nextafter(stop - start, np.inf), end - start)
+        self._moment, self._uncensored = np.unique(time, return_inverse=True)[1], None
+        if records is not None and self.is_censored.any():
+            updates = censoring.update_times(time, self.is_censored)
+            x = censoring.predictors(records, records.cohort.ids.get_indexer(ids), start, updates)
+            self._uncensored = censoring.uncensored(time, self.is_censored, updates, x)
+        self.is_case = self.has_event & (cause == np.arange(self.risk.shape[1])[:, None])
+        self.groups = int(np.clip(len(end) // 50, 1, 10))
+        self.ranks = [np.unique(risk, return_inverse=True)[1] for risk in self.risk.T]
+        cuts = np.quantile(self.risk, np.arange(1, self.groups) / self.groups, axis=0)
+        self.group = [np.searchsorted(c, risk) for c, risk in zip(cuts.T, self.risk.T, strict=True)]
+
+    def keys(self, k: int) -> dict[str, Any]:
+        landmark, horizon = self.predictions[:2]
+        return {"cause": self.names[k], "landmark": landmark, "horizon": horizon}
+
+    def weights(self, counts: Floats | None = None) -> Floats:
+        """Weight each known outcome by one over its chance of having stayed uncensored."""
+        counts = np.ones(len(self.risk)) if counts is None else counts
+        before = self._kaplan_meier(counts) if self._uncensored is None else self._uncensored
+        weights = np.divide(counts * ~self.is_censored, before, out=0 * counts, where=before > 0)
+        # Events of known cause stand in for those of unknown cause.
+        is_known = self.is_case.any(axis=0)
+        inflation = weights[self.has_event].sum() / (weights[is_known].sum() or 1.0)
+        return weights * np.where(self.has_event, is_known * inflation, 1.0)
+
+    def _kaplan_meier(self, counts: Floats) -> Floats:
+        censored = np.bincount(self._moment, counts * self.is_censored)
+        leaving = np.bincount(self._moment, counts)
+        # At a tie, events come first, so they are not at risk of being censored.
+        at_risk = counts.sum() - np.cumsum(leaving) + censored
+        return np.cumprod(np.r_[1.0, 1 - censored / np.maximum(at_risk, 1)])[self._moment]
+
+    def estimates(self, weights: Floats) -> Floats:
+        """Return each cause's AUC, Brier score, null Brier score, and observed risk by group."""
+        rows = []
+        for is_case, risk, rank, group in zip(
+            self.is_case, self.risk.T, self.ranks, self.group, strict=True
+        ):
+            cases, controls = (np.bincount(rank, weights * side) for side in (is_case, ~is_case))
+            by_group = [np.bincount(group, w, self.groups) for w in (weights * is_case, weights)]
+            with np.errstate(invalid="ignore"):
+                pairs = (cases * (np.cumsum(controls) - controls / 2)).sum()
+                auc, share = pairs / (cases.sum() * controls.sum()), cases.sum() / weights.sum()
+                brier = (weights * (is_case - risk) ** 2).sum() / weights.sum()
+                rows.append([auc, brier, share * (1 - share), *by_group[0] / by_group[1]])
+        return np.array(rows)
+
+    def bootstrap(self, function: Callable[[Floats], Floats]) -> tuple[Floats, Floats]:
+        """Return a function of the subjects' counts, and its standard error."""
+        each = self.predictions
+        # Resampling in order of outcome keeps the intervals from depending on the ids.
+        order = np.argsort(np.lexsort([*each.risk.T, each.cause, each.end]))
+
+        def resample(seed: int) -> Floats:
+            chosen = np.random.default_rng(seed).integers(len(order), size=len(order))
+            return function(np.bincount(chosen, minlength=len(order))[order].astype(float))
+
+        samples = np.ma.masked_invalid(spread(resample, range(_RESAMPLES)))
+        return function(np.ones(len(order))), samples.std(axis=0).filled(np.nan)
+
+    def has_subjects_of(self, other: "Window") -> bool:
+        pairs = zip(self.predictions[3:], other.predictions[3:], strict=True)
+        return all(a.ndim == 2 or pd.Index(a).equals(pd.Index(b)) for a, b in pairs)

@@ -1,0 +1,206 @@
+"""Population curves under given settings of covariates, averaged over subjects and their effects.
+
+A few subjects are evaluated roughly at every draw, and all of them at some draws. The two
+averages differ nearly linearly in the parameters, so a regression gives the other draws.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from .._data import columns as col
+from .._data.cohort import LATENT_CLASS
+from .._errors import SpecificationError, suggest
+from .._kernel.likelihood import Likelihood
+from .._model.design import Design
+from .._model.graph import FIRST_STATE
+from .._model.records import Records
+from .._model.rows import factors
+from .._quadrature.nodes import shared_by_lanes
+from .._quadrature.rules import pointwise_rule
+from .._typing import Floats, Ints
+from . import histories, landmarks, risks, trajectories
+
+SURVIVORS = "marker among survivors"
+_LANDMARK = "(landmark)"  # a column
+_FEW = 16  # subjects, which fill the kernel's lanes once
+_DRAWS_A_PARAMETER, _LEAST_DRAWS = 2, 30  # at which all subjects are evaluated; these are added
+_STEPS = 10  # of the spline through a risk, whose integral is the time lost
+
+type Curves = dict[tuple[str, str], Floats]  # by quantity and name, each (draws, times)
+
+
+class Setting(NamedTuple):
+    """The values of some columns, as the hazards and as the markers see them."""
+
+    hazards: Mapping[str, Any]
+    markers: Mapping[str, Any]
+
+
+def covariates_of(design: Design) -> dict[str, Any]:
+    """Map each column that a formula reads to its levels, if it has any."""
+    levels = {name: each for f in design.predictors for name, each in f.state["levels"].items()}
+    return {name: each for name, each in levels.items() if name != LATENT_CLASS}
+
+
+def at_entry(records: Records) -> pd.DataFrame:
+    """Return a profile for each subject of a study, with the covariates as they were at entry."""
+    cohort, entry, everyone = records.cohort, records.outcomes.entry, np.arange(len(records.cohort))
+    columns = {
+        name: cohort.values_at(cohort.covariate(name, levels), everyone, entry, False)
+        for name, levels in covariates_of(records.design).items()
+    }
+    columns |= {group.column: cohort.group(group.column) for group in records.design.groups}
+    return pd.DataFrame(columns, everyone)
+
+
+def read_settings(design: Design, settings: Any) -> list[dict[str, Any]]:
+    """Turn {column: [first, second]} into the two settings."""
+    pairs = dict(settings) if isinstance(settings, Mapping) else {}
+    if not pairs or any(not pd.api.types.is_list_like(v) or len(v) != 2 for v in pairs.values()):
+        raise SpecificationError("Give two values of each column, as in {'drug': ['no', 'yes']}.")
+    known = [*covariates_of(design), *(group.column for group in design.groups)]
+    for name in pairs:
+        if name not in known + [LATENT_CLASS] * (design.membership is not None):
+            raise SpecificationError(f"No formula reads {name!r}. {suggest(name, known)}")
+    return [{name: list(values)[i] for name, values in pairs.items()} for i in range(2)]
+
+
+def standardise(
+    design: Design, subjects: Any, setting: Setting, draws: Floats, landmark: float, times: Floats
+) -> Curves:
+    """Average over `subjects`, each taken to be event-free at the landmark."""
+    frame = col.tidy(subjects, "subjects")
+    used = [*covariates_of(design), *(group.column for group in design.groups)]
+    kept = [col.find(name, frame.columns) for name in used if name not in setting.hazards]
+    frame = frame[list(dict.fromkeys(filter(None, kept)))].assign(**{_LANDMARK: landmark})
+    # Sorted, so that the few are spread over the first covariates.
+    kinds = frame.groupby(list(frame), dropna=False, observed=True).ngroup().to_numpy()
+    _, firsts, counts = np.unique(kinds, return_index=True, return_counts=True)
+
+    def curves(chosen: Ints, weights: Ints, params: Floats, is_rough: bool) -> Curves:
+        own = frame.iloc[firsts[chosen]]
+
+        def read(rows: Ints, at: Floats) -> Records:
+            return _records(design, own.iloc[rows], setting, landmark, at)
+
+        return _curves(read, weights / weights.sum(), params, landmark, times, is_rough)
+
+    everyone, least = np.arange(len(counts)), _LEAST_DRAWS + _DRAWS_A_PARAMETER * draws.shape[1]
+    if len(draws) <= 2 * least:
+        return curves(everyone, counts, draws, False)
+    few = np.searchsorted(counts.cumsum(), (np.arange(_FEW) + 0.5) / _FEW * counts.sum())
+    exact = np.linspace(0, len(draws) - 1, least).astype(np.intp)
+    rough = curves(*np.unique(few, return_counts=True), draws, True)
+    return {
+        (quantity, name): _regress(
+            rough[quantity.replace(SURVIVORS, "marker"), name], fine, exact, draws, quantity
+        )
+        for (quantity, name), fine in curves(everyone, counts, draws[exact], False).items()
+    }
+
+
+def _regress(rough: Floats, fine: Floats, exact: Ints, draws: Floats, quantity: str) -> Floats:
+    """Predict `fine`, which is known at the draws `exact`, from `rough` and the parameters."""
+    found, sd = np.empty(rough.shape), draws.std(axis=0)
+    scores = (draws - draws.mean(axis=0))[:, sd > 0] / sd[sd > 0]
+    for j, (x, y) in enumerate(zip(rough.T, fine.T, strict=True)):
+        # On the log scale, a rare event's risk keeps its skew and its sign.
+        is_positive = "marker" not in quantity and min(x.min(), y.min()) > 0
+        x, y = (np.log(x), np.log(y)) if is_positive else (x, y)
+        columns = np.c_[np.ones(len(x)), (x - x.mean()) / (x.std() or 1), scores]
+        difference = columns @ np.linalg.lstsq(columns[exact], y - x[exact], rcond=1e-6)[0]
+        found[:, j] = np.exp(x + difference) if is_positive else x + difference
+    found[exact] = fine
+    return found
+
+
+def _records(
+    design: Design, frame: pd.DataFrame, setting: Setting, entry: float, landmark: Floats
+) -> Records:
+    records, others = (
+        landmarks.profiles(design, frame.assign(**values, **{_LANDMARK: landmark}), _LANDMARK)[0]
+        for values in setting
+    )
+    cohort = records.cohort
+    if setting.markers != setting.hazards:
+        cohort = replace(cohort, for_markers=others.cohort)
+    outcomes = records.outcomes
+    if design.clock.population == "entrants" and design.clock.is_delayed:
+        outcomes = outcomes._replace(entry=np.full(len(frame), entry))
+    return replace(records, cohort=cohort, outcomes=outcomes)
+
+
+def _curves(
+    read: Callable[[Ints, Floats], Records],
+    weights: Floats,
+    draws: Floats,
+    landmark: float,
+    times: Floats,
+    is_rough: bool,
+) -> Curves:
+    """`read` gives the records of some of the subjects, each at a landmark."""
+    everyone = np.arange(len(weights))
+    records = read(everyone, np.full(len(weights), landmark))
+    found: Curves = {}
+    design = records.design
+    # Steps that are even in the root of the time follow a hazard that is steep at first.
+    span, steps = times[-1] - landmark or 1.0, np.linspace(0, 1, _STEPS + 1)
+    grid, index = np.unique(np.r_[times, landmark + span * steps**2], return_inverse=True)
+    asked, fixed = index[: len(times)], index[len(times) :]
+    has = design.graph.is_recurrent[design.graph.kind]
+    wanted = {"risk": not has.all(), "state": not design.graph.is_competing, "count": has.any()}
+    free = np.ones((len(draws), len(weights), len(times)))
+    for what in (what for what, is_wanted in wanted.items() if is_wanted and design.causes):
+        names, every = list(histories.columns(design, what)), np.tile(grid, (len(weights), 1))
+        parts = risks.forecast(records, draws, every, what, lambda _, each: each, is_rough)
+        values = np.concatenate(parts, axis=1)
+        mean = np.einsum("dsct,s->cdt", values, weights)
+        found |= {(what, name): each[:, asked] for name, each in zip(names, mean, strict=True)}
+        if what == "risk":
+            free = values[:, :, names.index(FIRST_STATE)][..., asked]
+        if what != "count":
+            areas = span * _areas(mean[..., fixed], steps, np.sqrt((times - landmark) / span))
+            label = "rmst" if what == "risk" else "time in state"
+            found |= {(label, name): each for name, each in zip(names, areas, strict=True)}
+    for name, means in trajectories.population_means(records, draws, times).items():
+        found["marker", name] = np.einsum("dst,s->dt", means, weights)
+    if design.markers and design.causes and design.graph.is_competing and not is_rough:
+        alive = read(np.repeat(everyone, len(times)), np.tile(times, len(weights)))
+        shares = free * weights[:, None] + 1e-300
+        for name, means in _given_survival(alive, draws).items():
+            found[SURVIVORS, name] = np.average(means.reshape(free.shape), 1, shares)
+    return found
+
+
+def _areas(values: Floats, steps: Floats, ends: Floats) -> Floats:
+    """Integrate curves, known at the squares of `steps`, up to the squares of `ends`."""
+    from scipy.interpolate import CubicSpline  # slow to import
+
+    return CubicSpline(steps, 2 * steps * values, axis=-1).antiderivative()(ends)
+
+
+def _given_survival(records: Records, draws: Floats) -> dict[str, Floats]:
+    """Return each marker's mean at the landmark, shape (draws, subjects), among those still in."""
+    design, everyone, time = records.design, np.arange(len(records.cohort)), records.outcomes.end
+    found = {name: np.zeros((len(draws), len(time))) for name in design.markers}
+    shares = landmarks.class_shares(records, everyone, draws)
+    for c, own in enumerate(records.classes):
+        likelihood = Likelihood(own, landmarks.TIME_NODES, cores=1)
+        spanning = pointwise_rule(likelihood.rank).spanning(design.effects.q, likelihood.rank)
+        rule = design.effects.rule(spanning, design.effects.q)
+        for run, shard in zip(likelihood.runs, likelihood.shards, strict=True):
+            rows = {
+                name: marker.trajectories(own.cohort, run, time[run], run - run[0])
+                for name, marker in design.markers.items()
+            }
+            for i, params in enumerate(draws):
+                _, weights, b = shard.blocks.posterior(params, shared_by_lanes(rule.nodes(params)))
+                for name, marker in design.markers.items():
+                    u = [r.predictor(factors(params), b.swapaxes(0, 1)) for r in rows[name]]
+                    means = marker.moments(params, trajectories.trials(marker), *u)[0]
+                    found[name][i, run] += shares[i, run, c] * (weights.T * means).sum(axis=0)
+    return found
