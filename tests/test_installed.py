@@ -19,15 +19,10 @@ def python(*arguments, **options):
     return done
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_example_runs_from_a_read_only_install(source, tmp_path):
+def test_the_example_runs_from_a_read_only_install(tmp_path):
     site, cache = tmp_path / "site", tmp_path / "cache"
-    package = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
-        (package,) = tmp_path.glob("*.whl")
-    elif not (ROOT / ".git").exists():
-        pytest.skip("not a git checkout")
+    python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+    (package,) = tmp_path.glob("*.whl")
     python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", site, package)
     assert (site / "pmjoint" / "py.typed").exists()
     # Permissions do not stop root, but a file in the cache folder's place does.

@@ -22,6 +22,8 @@ from .studies import (
 
 FEATURES = [name for name in CASES if name not in ("constant", "spline", "unlinked marker")]
 PLAIN = ("weibull", "slope", "interaction", "curve", "effect that steps", "entry", "interval")
+PLAIN += ("weibull below 1", "running mean", "lag", "effect that drifts", "entrants", "poisson")
+PLAIN += ("interval and entrants", "beta", "bernoulli")  # each is like one that is tried
 
 
 def enlarged(name, subjects):

@@ -238,3 +238,35 @@ def test_a_horseshoe_keeps_the_signal_and_shrinks_the_noise():
 def test_what_cannot_work_says_what_can(formula, message):
     with pytest.raises(pj.SpecificationError, match=message):
         pj.JointModel(pj.Study(VISITS, SUBJECTS, **STUDY), LINE, {"a": formula, "b": "1"})
+
+
+def pbc_classes(formula):
+    hazards = {"a": pj.Hazard(formula, "constant", ["dead", "transplanted"])}
+    markers = {"y": pj.Marker("log(bili) ~ year * latent_class", "year")}
+    study = pbc_model("pbc_value").study
+    return pj.JointModel(study, markers, hazards, random_effects=pj.LatentClasses(2))
+
+
+def test_a_class_inside_a_curve_has_the_maximum_of_the_same_class_outside_it():
+    same = ["value(y):I(1 * (latent_class == 0))", "I(value(y) * (latent_class == 0))"]
+    linear, curved = (pbc_classes(formula).maximize().log_likelihood for formula in same)
+    assert curved == pytest.approx(linear, abs=0.05)
+
+
+def test_a_hazard_ratio_curve_averages_over_the_classes():
+    model = pbc_classes("value(y) * latent_class")
+    params = model.maximize().params
+    fit = fixed(model, params)
+    share = fit.class_probabilities()[1].mean()
+    mean = params["a_coef[value(y)]"] + share * params["a_coef[value(y):latent_class[T.1]]"]
+    found = fit.hazard_ratio_curve("value(y)", 1, reference=0)["median"].item()
+    assert np.log(found) == pytest.approx(mean, abs=0.05)
+
+
+def test_a_given_class_and_a_simulated_new_centre_are_refused():
+    with pytest.raises(pj.DataError, match="never known"):
+        fixed(CLASSES.model(), CLASSES.truth).predict_risk(
+            None, NEW.assign(latent_class=1), landmark=0, times=1
+        )
+    with pytest.raises(pj.DataError, match="simulate new groups"):
+        GROUPS.model().simulate(GROUPS.truth, 1, subjects=NEW.assign(arm="elsewhere"))

@@ -32,8 +32,8 @@ def failed_checks(posterior: Posterior, draws: xr.Dataset) -> list[str]:
         found.append(describe_rivals(rivals))
     if stuck := record.get("stuck_subjects"):
         found.append(
-            f"The values of {stuck} subject(s) disagree, and their sampled effects stuck in "
-            "one of several modes. Use formulation='marginal', which covers them all."
+            f"The sampled effects of {stuck} subject(s) stuck in one of several modes. "
+            "Use formulation='marginal', which covers them all."
         )
     return found + [text for m in posterior.model.design.markers.values() for text in m.outliers]
 

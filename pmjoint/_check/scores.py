@@ -68,6 +68,7 @@ def predict(
                 risks.forecast(records, draws, times, "first", lambda r: r[..., 0].mean(axis=0))
             )
         end, cause = outcomes.end[at_risk], outcomes.cause[at_risk]
+        risk = risk[:, : len(design.causes)]
         every = Predictions(start, stop, tuple(design.causes), end, cause, risk)
         found += (
             [every]

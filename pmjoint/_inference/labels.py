@@ -7,18 +7,22 @@ from itertools import combinations, permutations
 import numpy as np
 
 from .._data.cohort import LATENT_CLASS
+from .._kernel.likelihood import Likelihood
 from .._model.hazard import HazardModel
+from .._model.priors import Priors
 from .._model.records import Records
+from .._quadrature.rules import rule_sequence
 from .._typing import Floats, Ints
+from .space import Space
 
-_SUBJECTS = 2000  # on whom the maps are found
+_SUBJECTS, _TRIED = 2000, 200  # on whom the maps are found, and tried
 _ALL_ORDERS = 4  # classes, beyond which draws are compared only with swaps of two
 
 type Order = tuple[int, ...]  # new class c is old class order[c]
 
 
 class Labels:
-    """`is_symmetric` says if every order of the classes gives the same model."""
+    """`is_symmetric` says if the maps leave the likelihood as it is."""
 
     def __init__(self, records: Records) -> None:
         self._design = design = records.design
@@ -38,11 +42,16 @@ class Labels:
             records.cohort, outcomes.entry, params
         )
         self.matrix: Callable[[Order], Floats] = cache(self._matrix)
-        self.is_symmetric = not any(
-            LATENT_CLASS in p.formulas["random"].columns for p in design.sources.predictors.values()
+        # The maps know only design columns, so the likelihood says if they are the whole story.
+        space = Space(design, Priors.resolve(design, {}))
+        params = space.at(np.random.default_rng(0).normal(0, 0.2, space.size)).params
+        likelihood = Likelihood(records, 7, subjects=np.unique(subject)[:_TRIED])
+        rule = likelihood.rule(rule_sequence(likelihood.rank)[0])
+        before = likelihood.pointwise(params, rule)
+        self.is_symmetric = all(
+            np.allclose(likelihood.pointwise(self.matrix(o) @ params, rule), before, 1e-6, 1e-5)
+            for o in self._swaps()
         )
-        for order in self._swaps():
-            self.matrix(order)
 
     def _swaps(self) -> Iterator[Order]:
         for a, b in combinations(range(self._k), 2):
@@ -52,11 +61,7 @@ class Labels:
         """Return T, for which `columns` T is what the `old` ones are after the relabelling."""
         new, target = np.concatenate(columns), np.concatenate(old[list(order)])
         sizes = np.linalg.norm(new, axis=0) + 1e-300
-        found = np.linalg.lstsq(new / sizes, target)[0] / sizes[:, None]
-        self.is_symmetric &= np.allclose(
-            new @ found, target, atol=1e-7 * np.abs(target).max(initial=0)
-        )
-        return found
+        return np.linalg.lstsq(new / sizes, target)[0] / sizes[:, None]
 
     def _matrix(self, order: Order) -> Floats:
         matrix = np.eye(len(self._design.layout.rows))

@@ -29,6 +29,7 @@ from .whitening import Whitening
 
 _REFINEMENTS, _WIDENINGS = 12, 8
 _COMPARABLE = 3.0  # a mode this far below the best in log mass holds a twentieth as much
+_SAME_FIT = 1.0  # the norm of a change in subjects' log-likelihoods is about its length in sds
 _UNCERTAIN_SCALE = 0.12  # the sd of a log scale, past which its posterior is far from log-normal
 
 
@@ -76,6 +77,8 @@ class Laplace:
                 mode = _search(quadrature, space, tolerance, cores, x)
                 if _is_new(space, mode.x, modes, labels):
                     modes.append(mode)
+        if records.is_mixture and not (labels and labels.is_symmetric):
+            modes = _without_mirror_images(quadrature, space, modes)
         masses = np.array([density(m.x)[0] + np.linalg.slogdet(m.root)[1] for m in modes])
         gaps = np.sort(masses - masses.max())[-2::-1]
         rivals = tuple(gaps[gaps > -_COMPARABLE].tolist())
@@ -274,6 +277,16 @@ def class_labels(records: Records, priors: Priors) -> Labels | None:
         if labels.leaves_alone([i for i in given if i < records.design.n_regression])
         else None
     )
+
+
+def _without_mirror_images(quadrature: Quadrature, space: Space, modes: list[Mode]) -> list[Mode]:
+    """Keep one of the modes that give every subject the same likelihood, whatever the labels."""
+    kept: list[tuple[Mode, Floats]] = []
+    for mode in modes:
+        own = quadrature.likelihood.pointwise(space.at(mode.x).params, quadrature.rule)
+        if all(np.linalg.norm(own - other) > _SAME_FIT for _, other in kept):
+            kept.append((mode, own))
+    return [mode for mode, _ in kept]
 
 
 def _is_new(space: Space, x: Floats, modes: list[Mode], labels: Labels | None) -> bool:

@@ -77,7 +77,8 @@ def refine(
     if unsettled and what:
         warnings.warn(
             f"The integral for {what} has not settled for subjects {few(ids[list(unsettled)])}: "
-            f"the finest rule still moves it by {np.max(list(unsettled.values())):.2g}.",
+            f"the finest rule still moves it by {np.max(list(unsettled.values())):.2g}, and its "
+            "error may be larger.",
             ConvergenceWarning,
             stacklevel=2,
         )

@@ -15,12 +15,15 @@ from .._spec.effects import LatentClasses
 from .._terms.parameters import Coordinate, Layout, decorrelate
 from .._typing import Floats, Ints
 from . import slots
+from .groups import split_groups
 from .rows import Rows, Term
 
 _SD = 1.5  # of a class's log odds against the mean of all, so that none is empty or certain
 
 
 def _formula(spec: LatentClasses) -> Formula:
+    if split_groups(spec.membership)[1]:
+        raise SpecificationError("`membership=` takes no (1 | group). Give the group as a factor.")
     return Formula.read(parse(str(spec.membership).strip().removeprefix("~")))
 
 

@@ -18,7 +18,7 @@ from .._data.events import among
 from .._data.names import Names
 from .._data.outcomes import Outcomes
 from .._data.study import StudyData
-from .._errors import SpecificationError, few
+from .._errors import DataError, SpecificationError, few
 from .._formula.breaks import find_breaks
 from .._formula.formula import Counts, Formula
 from .._formula.time_checks import find_clocks
@@ -83,6 +83,7 @@ class Design:
         clock = Clock.learn(population, entry, end)
         graph, frailties = _structure(cohort.names, hazards)
         if isinstance(kind, LatentClasses):
+            _refuse_given_classes(cohort)
             cohort = cohort.in_classes(even_classes(study.status, end, kind.k), kind.k)
         state: dict[str, Any] = {
             "clock": clock._asdict(),
@@ -203,6 +204,7 @@ class Design:
         """Give every subject the first latent class, if any, so that formulas can read it."""
         if self.membership is None:
             return cohort
+        _refuse_given_classes(cohort)
         return cohort.in_classes(np.zeros(len(cohort), np.intp), self.membership.k)
 
     @property
@@ -435,6 +437,14 @@ class Design:
         """Apply `time_rule` for these hazards, by default all."""
         singular = any(c.baseline.is_singular for c in self.select(risk_set and risk_set.hazards))
         return time_rule(subject, start, end, breaks, nodes, self.horizon, singular, closed, origin)
+
+
+def _refuse_given_classes(cohort: Cohort) -> None:
+    if cohort.has(LATENT_CLASS):
+        raise DataError(
+            f"The tables have a column {LATENT_CLASS!r}, but a subject's class is never known. "
+            "Rename or drop it. Only a population's profiles can be given a class."
+        )
 
 
 def _regressions(

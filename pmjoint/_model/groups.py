@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from .._data import columns as col
-from .._data.cohort import Cohort
+from .._data.cohort import LATENT_CLASS, Cohort
 from .._errors import DataError, SpecificationError
 from .._formula.parsing import advice_on_bars
 from .._terms.parameters import Coordinate, Layout, half_normal
@@ -43,6 +43,10 @@ def learn_groups(text: Any, cohort: Cohort) -> dict[str, list[Any]]:
     for column in split_groups(text)[1]:
         if column == cohort.names.id:
             raise SpecificationError(advice_on_bars(text))
+        if column == LATENT_CLASS:
+            raise SpecificationError(
+                f"For (1 | {column}), write {column}: classes are too few to pool."
+            )
         levels = _spelt(cohort.group(column).drop_duplicates())
         col.refuse_lookalikes(column, levels)
         if len(levels) < 2 or len(levels) == len(cohort):
@@ -87,6 +91,9 @@ class Group:
         known = column * (level >= 0)
         terms = [Term(slots.OFFSET, known, factor, int(self.positions[0]), np.maximum(level, 0))]
         if (level < 0).any():
+            problem = f"Column {self.column!r} has a group whose effect is not among the parameters"
+            advice = "To simulate new groups, give their effects to `simulate_study`."
+            col.refuse((level < 0) & (self.effect is None), cohort.ids[subject], problem, advice)
             assert self.effect is not None
             terms.append(Term(slots.LOADING + self.effect, column - known, factor, self.layout.one))
         return terms

@@ -36,7 +36,12 @@ class Values(NamedTuple):
 
 
 def read_formulas(spec: Marker) -> dict[str, Formula]:
-    left, right = parse_sides(split_groups(spec.formula)[0])
+    try:
+        left, right = parse_sides(split_groups(spec.formula)[0])
+    except SpecificationError:
+        if split_groups(spec.formula)[1] and "|" in split_groups(spec.formula)[0]:
+            parse_sides(spec.formula)  # its advice is then about the formula as it was written
+        raise
     response = None if left is None else Formula.read(left)
     if response is None or len(response.trees) != 1 or not response.columns:
         raise SpecificationError(

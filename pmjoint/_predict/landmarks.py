@@ -147,7 +147,7 @@ def profiles(design: Design, covariates: Any, landmark: Any) -> tuple[Records, p
     frame = (
         pd.DataFrame(index=range(1)) if covariates is None else col.tidy(covariates, "covariates")
     )
-    unused = [design.names.status, design.names.start]
+    unused = [design.names.status, design.names.start] + [LATENT_CLASS] * bool(design.membership)
     subjects = frame.drop(columns=unused, errors="ignore").assign(
         **{design.names.id: range(len(frame))}
     )

@@ -38,6 +38,11 @@ def hazard_ratio_curve(
     """Each subject's terms are taken at the end of follow-up, and the log ratios are averaged."""
     records, design = posterior.model.records, posterior.model.design
     design.require("hazards")
+    if records.is_mixture:
+        shares = posterior.class_shares(posterior.params.mean(axis=(0, 1)))
+        # Even numbers in order of follow-up deal the subjects into classes by their probabilities.
+        uniform = np.argsort(np.argsort(records.outcomes.end)) * 0.618034 % 1
+        records = records.in_classes((shares.cumsum(axis=1)[:, :-1] < uniform[:, None]).sum(axis=1))
     cohort, end, params = records.cohort, records.outcomes.end, posterior.params.mean(axis=(0, 1))
     subject = np.argsort(end)[:: len(end) // _SUBJECTS + 1]
     effects = posterior.pointwise.by_subject(Shard.means, params)[subject]
@@ -60,8 +65,13 @@ def hazard_ratio_curve(
 
     low, middle, high = np.quantile(estimated(wanted), [0.025, 0.5, 0.975])
     grid = (
-        np.linspace(low, high, 41) if values is None else np.atleast_1d(np.asarray(values, float))
+        np.linspace(low, high, 41) if values is None else pd.to_numeric(np.ravel(values), "coerce")
     )
+    if (
+        not (reference is None or pd.api.types.is_number(reference))
+        or not np.isfinite([*grid, reference or 0]).all()
+    ):
+        raise SpecificationError("`values` are numbers, and `reference` is one.")
     points, frames = np.r_[middle if reference is None else reference, grid], []
     who, draws, one = (
         np.tile(np.arange(len(subject)), len(points)),

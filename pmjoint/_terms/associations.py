@@ -121,7 +121,9 @@ def read_link(text: str, call: ast.Call, markers: Collection[str]) -> Link:
             or not isinstance(value, int | float)
             or not (value or keyword.arg == "lag")
         ):
-            options = ", ".join(f"{name}=" for name in allowed) or "none"
+            if not allowed:
+                raise SpecificationError(f"Cannot use {text!r}: options are not for {kind}().")
+            options = ", ".join(f"{name}=" for name in allowed)
             raise SpecificationError(
                 f"Cannot use {text!r}: the options of {kind}() are {options}. Each takes a time "
                 "above 0, or for lag=, of 0 or more."
