@@ -28,6 +28,7 @@ nav:
   - pymc.md
   - checking.md
   - prediction.md
+  - trial.md
   - saving.md
   - from-r.md
   - limits.md

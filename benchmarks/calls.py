@@ -72,7 +72,14 @@ def calls(n: int, folder: Path) -> dict[str, float]:
     for method in (fit.population_risk, fit.population_marker):
         timed(method, subjects[:2], times=range(10))
     timed(fit.plot_prediction, visits[visits["id"] == 1], subjects[:1], landmark=[1, 2], horizon=8)
-    timed(fit.score, landmark=2, horizon=6)
+    scores = timed(fit.score, landmark=2, horizon=6)
+    for method in ("roc", "calibration_slope", "calibration_curve", "net_benefit"):
+        timed(getattr(scores, method))
+    timed(scores.difference, scores)
+    timed(pj.stack, [fit, fit], scores=[scores, scores])
+    timed(pj.pool([fit, fit]).summary, label="pooled")
+    for method in (fit.contrast, fit.mediation):
+        timed(method, {"x": [0, 1]}, times=[4, 8])
     timed(fit.save, folder / "fit.nc")
     timed(pj.load, folder / "fit.nc")
     timed(fit.extend, 100, **QUIET, label="by 100")

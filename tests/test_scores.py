@@ -3,13 +3,21 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import pmjoint as pj
 from pmjoint._check import scores
+from pmjoint._check.windows import Predictions
 from pmjoint._kernel.integral import integrate
 
-from .studies import LINE, SIMULATED, TRUTH, WEIBULL, by_hand, fixed
+from .studies import LINE, QUIET, SIMULATED, TRUTH, WEIBULL, by_hand, fixed
+
+
+def scored(risk, end, cause, horizon):
+    names, ids = ("dead", "transplanted")[: risk.shape[1]], np.arange(len(end))
+    risk = np.c_[risk, np.zeros((len(end), 2 - risk.shape[1]))]
+    each = Predictions(0.0, horizon, names, end, cause, risk, ids, 0 * end, 0 * end + horizon)
+    return scores.score([each], None, "given", 0.95)
 
 
 def test_scores_match_riskregression():
@@ -18,10 +26,7 @@ def test_scores_match_riskregression():
     bili = visits.groupby("id")["bili"].first().to_numpy()
     risk = np.c_[(bili / (bili + 4)).round(1), (5 / subjects["age"]).round(2)]
     cause = subjects["status"].map({"alive": -1, "dead": 0, "transplanted": 1}).to_numpy()
-    predictions = scores.Predictions(
-        0, 7, ("dead", "transplanted"), np.ceil(subjects["years"].to_numpy() * 2) / 2, cause, risk
-    )
-    found = scores.score([predictions], 0.95)
+    found = scored(risk, np.ceil(subjects["years"].to_numpy() * 2) / 2, cause, 7.0)
     assert found["auc"].tolist() == pytest.approx([0.8173783, 0.7727636], abs=1e-6)
     assert found["brier"].tolist() == pytest.approx([0.1624754, 0.08027824], abs=1e-6)
     assert found["brier_null"].tolist() == pytest.approx([0.2302216, 0.08331094], abs=1e-6)
@@ -77,9 +82,9 @@ def validated(competing):
 
 
 def test_cross_validation_scores_each_subject_once(validated, marginal):
-    apparent = marginal.score(landmark=2, horizon=6)
+    apparent = marginal.score(landmark=2, horizon=6, leave_out=False)
     assert validated[["at_risk", "cases", "brier_null"]].to_numpy() == pytest.approx(
-        apparent[["at_risk", "cases", "brier_null"]].to_numpy()
+        apparent[["at_risk", "cases", "brier_null"]].to_numpy(), abs=1e-5
     )
     assert validated["auc"]["dead"] == pytest.approx(apparent["auc"]["dead"], abs=0.03)
     assert len(integrate.signatures) == 1
@@ -124,3 +129,96 @@ def test_a_horizon_past_all_follow_up_is_refused(last):
     fit = fixed(pj.JointModel(pj.Study(visits, subjects, **SIMULATED), LINE, WEIBULL), TRUTH)
     with pytest.raises(pj.DataError, match=r"until 11\. The longest follow-up is 10\.5"):
         fit.score(landmark=1, horizon=11)
+
+
+def test_paired_differences_match_riskregression():
+    visits, subjects = pj.datasets.pbc()
+    first, end = visits.groupby("id").first(), np.ceil(subjects["years"].to_numpy() * 2) / 2
+    cause = subjects["status"].map({"alive": -1, "dead": 0, "transplanted": 1}).to_numpy()
+    risks = (first["bili"] / (first["bili"] + 4)).round(1), (1 / first["albumin"]).round(2)
+    a, b = (scored(risk.to_numpy()[:, None], end, cause, 7.0) for risk in risks)
+    found = a.difference(b).iloc[0]
+    for measure, (change, lower, upper) in RISKREGRESSION.items():
+        assert found[measure] == pytest.approx(change, abs=1e-6)
+        width = found[f"{measure}_upper"] - found[f"{measure}_lower"]
+        assert width == pytest.approx(upper - lower, rel=0.12)
+
+
+def test_further_measures_are_their_definitions_without_censoring():
+    rng = np.random.default_rng(0)
+    risk = rng.beta(2, 4, 20_000)
+    case = rng.random(len(risk)) < special.expit(0.3 + 0.7 * special.logit(risk))
+    found = scored(risk[:, None], np.where(case, 1.0, 3.0), np.where(case, 0, -1), 2.0)
+    called, roc = risk > 0.3, found.roc([0.3]).iloc[0]
+    expected = called[case], ~called[~case], case[called], ~case[~called]
+    assert roc.iloc[-4:].tolist() == pytest.approx([each.mean() for each in expected])
+    benefit = np.mean(called * np.where(case, 1, -0.3 / 0.7))
+    assert found.net_benefit([0.3])["net_benefit"].item() == pytest.approx(benefit)
+    slope = found.calibration_slope().iloc[0]
+    assert slope["slope_lower"] < 0.7 < slope["slope_upper"] < 0.8
+    curve = found.calibration_curve()
+    truth = special.expit(0.3 + 0.7 * special.logit(curve["predicted"]))
+    assert curve["observed"].tolist() == pytest.approx(truth.tolist(), abs=0.03)
+
+
+def test_stacking_finds_the_mixture_that_made_the_outcomes():
+    rng = np.random.default_rng(0)
+    risks = rng.random((3, 20_000, 1))
+    case = rng.random(20_000) < 0.7 * risks[0, :, 0] + 0.3 * risks[1, :, 0]
+    each = [scored(r, np.where(case, 1.0, 3.0), np.where(case, 0, -1), 2.0) for r in risks]
+    assert pj.Scores.stacking_weights(each) == pytest.approx([0.7, 0.3, 0], abs=0.02)
+
+
+def test_censoring_by_the_marker_leaves_default_scores_as_without_it():
+    visits, subjects, *_ = by_hand(8000, 2)
+    rng = np.random.default_rng(1)
+    leaves = visits[
+        (rng.random(len(visits)) < special.expit(visits["y"] - 3.5)) & (visits["t"] > 2)
+    ]
+    left = subjects["id"].map(leaves.groupby("id")["t"].min() + 0.01)
+    fewer = subjects.assign(
+        follow_up=np.fmin(subjects["follow_up"], left),
+        status=subjects["status"].mask(left < subjects["follow_up"], "censored"),
+    )
+    fit = fixed(pj.JointModel(pj.Study(visits, subjects, **SIMULATED), LINE, WEIBULL), TRUTH)
+    study = pj.Study(visits, fewer, late_visits="drop", **SIMULATED)
+    whole, default, plain = (
+        fit.score(data, landmark=2, horizon=6, censoring=model).loc["a", ["brier", "brier_null"]]
+        for data, model in [(None, "cox"), (study, "cox"), (study, "kaplan-meier")]
+    )
+    assert default.tolist() == pytest.approx(whole.tolist(), abs=0.008)
+    assert abs(plain["brier_null"] - whole["brier_null"]) > 0.02
+
+
+def test_leaving_out_is_the_conjugate_posterior_without_the_subject():
+    end, is_case = np.linspace(0.2, 3, 12), np.arange(12) % 2 == 0
+    table = pd.DataFrame({"id": range(12), "follow_up": end})
+    study = pj.Study(None, table.assign(status=np.where(is_case, "a", "censored")), **SIMULATED)
+    flat = {"a_log_rate": pj.Prior("Normal", mu=0, sigma=100)}
+    model = pj.JointModel(study, {}, {"a": pj.Hazard("1", "constant")}, priors=flat)
+    found = model.fit(**QUIET).score(landmark=0, horizon=2, draws=2000)
+    exposure = end.sum() - end
+    expected = 1 - (exposure / (exposure + 2)) ** (is_case.sum() - is_case)
+    assert found._windows[0].risk[:, 0] == pytest.approx(expected, abs=0.015)
+    assert found["validation"].item() == "leave-one-out"
+
+
+def test_landmarks_by_subject_are_each_subjects_own(marginal):
+    ids = marginal.model.study.ids
+    landmark = pd.Series(1.0 + ids % 2, ids)
+    (window,) = marginal.score(landmark=landmark, horizon=6, leave_out=False, draws=10)._windows
+    study = marginal.model.study.select(window.predictions.ids)
+    risks = marginal.predict_risk(
+        study.visits, study.subjects, landmark=landmark, times=6, draws=10
+    )
+    assert window.risk[:, 0] == pytest.approx(risks.query("cause == 'dead'")["mean"], abs=1e-6)
+    assert len(study) == (marginal.model.study.subjects["years"] > landmark.to_numpy()).sum()
+
+
+def test_the_integrated_brier_score_of_an_exponential_is_its_closed_form():
+    end = stats.expon.ppf((np.arange(2000) + 0.5) / 2000)
+    table = pd.DataFrame({"id": range(2000), "follow_up": end, "status": "a"})
+    model = pj.JointModel(pj.Study(None, table, **SIMULATED), {}, {"a": pj.Hazard("1", "constant")})
+    found = fixed(model, {"a_log_rate": 0}).score(landmark=0, horizon=np.linspace(0.1, 2, 20))
+    expected = (1 - np.exp(-2) - (1 - np.exp(-4)) / 2) / 2
+    assert found.integrated_brier()["brier"].item() == pytest.approx(expected, abs=1e-3)
