@@ -132,13 +132,15 @@ def test_a_horizon_past_all_follow_up_is_refused(last):
 
 
 def test_paired_differences_match_riskregression():
+    # Its contrasts, each with its 95% interval.
+    expected = {"auc": (0.0744881, 0.0065, 0.1425), "brier": (-0.0584791, -0.0783, -0.0387)}
     visits, subjects = pj.datasets.pbc()
     first, end = visits.groupby("id").first(), np.ceil(subjects["years"].to_numpy() * 2) / 2
     cause = subjects["status"].map({"alive": -1, "dead": 0, "transplanted": 1}).to_numpy()
     risks = (first["bili"] / (first["bili"] + 4)).round(1), (1 / first["albumin"]).round(2)
     a, b = (scored(risk.to_numpy()[:, None], end, cause, 7.0) for risk in risks)
     found = a.difference(b).iloc[0]
-    for measure, (change, lower, upper) in RISKREGRESSION.items():
+    for measure, (change, lower, upper) in expected.items():
         assert found[measure] == pytest.approx(change, abs=1e-6)
         width = found[f"{measure}_upper"] - found[f"{measure}_lower"]
         assert width == pytest.approx(upper - lower, rel=0.12)

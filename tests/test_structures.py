@@ -247,12 +247,14 @@ def pbc_classes(formula):
     return pj.JointModel(study, markers, hazards, random_effects=pj.LatentClasses(2))
 
 
+@pytest.mark.filterwarnings("ignore:.*other mode of comparable mass")
 def test_a_class_inside_a_curve_has_the_maximum_of_the_same_class_outside_it():
     same = ["value(y):I(1 * (latent_class == 0))", "I(value(y) * (latent_class == 0))"]
     linear, curved = (pbc_classes(formula).maximize().log_likelihood for formula in same)
     assert curved == pytest.approx(linear, abs=0.05)
 
 
+@pytest.mark.filterwarnings("ignore:.*other mode of comparable mass")
 def test_a_hazard_ratio_curve_averages_over_the_classes():
     model = pbc_classes("value(y) * latent_class")
     params = model.maximize().params
