@@ -12,7 +12,7 @@ import pmjoint as pj
 from .histories import NAMES
 from .studies import LINE, PBC, SIMULATED, TRUTH, WEIBULL, by_hand, fixed, pbc_model
 
-ARMS = {"drug": ["placebo", "D-penicil"]}
+ARMS = {"drug": ["placebo", "penicillamine"]}
 
 
 def by_brute_force(w, in_hazards, in_marker, landmark, time):

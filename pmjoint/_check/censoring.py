@@ -8,12 +8,12 @@ from .._predict.standardised import covariates_of
 from .._ragged import sort_keys
 from .._typing import Bools, Floats, Ints
 
-_UPDATES = 16  # times at which the markers' values are read again
+_UPDATES = 24  # times at which the markers' values are read again
 _PRIOR_SD = 1.0  # of a standardised log hazard ratio; it steadies a fit to few censorings
 
 
 def predictors(records: Records, subject: Ints, landmark: Floats, elapsed: Floats) -> Floats:
-    """Return what is known some time after the landmark, shape (times, subjects, columns).
+    """Return what is known an `elapsed` time (periods, subjects) after the landmark, by column.
 
     That is the formulas' covariates, and each marker's last value and mean so far.
     """
@@ -22,7 +22,7 @@ def predictors(records: Records, subject: Ints, landmark: Floats, elapsed: Float
         values = cohort.values_at(cohort.covariate(name, levels), subject, landmark, False)
         fixed += [values] if levels is None else [values.codes == j for j in range(1, len(levels))]
     columns = [np.broadcast_to(each, (len(elapsed), len(subject))) for each in fixed]
-    now = sort_keys(np.tile(subject, len(elapsed)), (landmark + elapsed[:, None]).ravel())
+    now = sort_keys(np.tile(subject, len(elapsed)), (landmark + elapsed).ravel())
     for values in (each for each in records.values.values() if len(each.y)):
         # By rank as well, for a skewed marker.
         ranks = np.searchsorted(np.sort(values.y), values.y) / len(values.y) - 0.5

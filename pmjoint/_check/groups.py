@@ -37,7 +37,7 @@ def add_groups(posterior: Posterior, idata: xr.DataTree) -> None:
             found["posterior_predictive"] = _replicates(
                 posterior, idata["posterior"].to_dataset()["re"].to_numpy()
             )
-    coords = {name: idata["posterior"][name].values for name in tree.DRAW}
+    coords = {name: idata["posterior"].to_dataset()[name].to_numpy() for name in tree.DRAW}
     for name, group in found.items():
         if name not in idata.children:
             group = group if name in ("prior", "observed_data") else group.assign_coords(coords)

@@ -57,7 +57,9 @@ class Window:
         self._moment, self._uncensored = np.unique(time, return_inverse=True)[1], None
         if records is not None and self.is_censored.any():
             updates = censoring.update_times(time, self.is_censored)
-            x = censoring.predictors(records, records.cohort.ids.get_indexer(ids), start, updates)
+            # Values are read at the end of each period, since one may cause a censoring at once.
+            elapsed = np.minimum(np.r_[updates[1:], time[self.is_censored].max()][:, None], time)
+            x = censoring.predictors(records, records.cohort.ids.get_indexer(ids), start, elapsed)
             self._uncensored = censoring.uncensored(time, self.is_censored, updates, x)
         self.is_case = self.has_event & (cause == np.arange(self.risk.shape[1])[:, None])
         self.groups = int(np.clip(len(end) // 50, 1, 10))

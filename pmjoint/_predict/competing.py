@@ -74,8 +74,10 @@ def forecaster(
             design, ids[run], prepare, draws, None if is_rough else first, "risk"
         )
         # Undo what the correction did to order and sums, within its error.
-        risks = np.maximum.accumulate(risks, axis=3)
-        total = risks.sum(axis=2, keepdims=True)
-        return np.concatenate([risks / np.maximum(total, 1), np.maximum(1 - total, 0)], axis=2)
+        steps = np.diff(np.maximum.accumulate(risks, axis=3), axis=3, prepend=0)
+        together = steps.sum(axis=2, keepdims=True)
+        total = np.minimum(together.cumsum(axis=3), 1)
+        steps *= np.diff(total, axis=3, prepend=0) / (together + 1e-300)
+        return np.concatenate([steps.cumsum(axis=3), 1 - total], axis=2)
 
     return forecast
