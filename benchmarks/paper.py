@@ -5,6 +5,7 @@ python benchmarks/paper.py [coverage] [validation]
 
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ def coverage(trials=200, subjects=300):
     """The contrast is of x, at time 8, for three values of the other covariate."""
     w, covered = [-1.0, 0.0, 1.0], []
     truth = by_brute_force(w, 1, 1, 0, 8) - by_brute_force(w, 0, 0, 0, 8)
+    warnings.simplefilter("ignore", pj.ConvergenceWarning)  # short chains serve for coverage
     for seed in range(trials):
         study = pj.Study(*by_hand(subjects, seed)[:2], **SIMULATED)
         fit = pj.JointModel(study, LINE, WEIBULL).fit(draws=500, **QUIET)

@@ -122,7 +122,7 @@ def test_reports_agree_with_the_draws(marginal):
     posterior = marginal.idata["posterior"]
     ratios = marginal.hazard_ratios(ci_prob=0.9).loc["dead", "value(bili)"]
     draws = np.exp(posterior["dead_coef"].sel(dead_term="value(bili)"))
-    assert ratios.tolist() == pytest.approx(np.quantile(draws, [0.5, 0.05, 0.95]), rel=1e-5)
+    assert ratios.tolist()[:3] == pytest.approx(np.quantile(draws, [0.5, 0.05, 0.95]), rel=1e-5)
 
     line = (posterior["re"] + posterior["bili_coef"].to_numpy()[:, :, None]).sel(subject=2)
     fitted = marginal.fitted().query("id == 2")

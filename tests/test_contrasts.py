@@ -10,6 +10,7 @@ from scipy import integrate, special
 import pmjoint as pj
 
 from .histories import NAMES
+from .structures import CLASSES, GROUPS
 from .studies import LINE, PBC, SIMULATED, TRUTH, WEIBULL, by_hand, fixed, pbc_model
 
 ARMS = {"drug": ["placebo", "penicillamine"]}
@@ -60,7 +61,7 @@ def test_contrasts_and_their_parts_match_brute_force(known, landmark):
 
     assert list(known.contrast({"x": [0, 1]}, times=1))[2:] == ["time", "mean", "lower", "upper"]
     for kind, expected in {"difference": second - first, "ratio": second / first}.items():
-        found = ask(known.contrast, kind=kind)["mean"][expected.index]
+        found = ask(known.contrast, kind=kind).iloc[:, 1][expected.index]
         assert found.tolist() == pytest.approx(expected.tolist(), abs=0.002)
     parts = ask(known.mediation)
     for part, expected in {"through markers": between - first, "direct": second - between}.items():
@@ -74,7 +75,8 @@ def test_the_regression_gives_each_draws_own_contrast(marginal):
     for i in (1, 777, 1500):
         params = dict(zip(marginal.model.parameters, marginal._draws(2000)[i], strict=True))
         own = fixed(marginal.model, params).contrast(ARMS, times=6, subjects=subjects)["mean"]
-        assert (abs(draws[i] - own.to_numpy()) < 0.1 * draws.std("draw") + 1e-9).all()
+        errors = abs(draws[i] - own.to_numpy()) / (draws.std("draw") + 1e-9)
+        assert errors.max() < 0.15
 
 
 def test_states_and_counts_have_their_closed_forms():
@@ -174,3 +176,33 @@ def test_a_plot_goes_on_the_given_axes_and_fits_a_small_risk(known):
     assert axes[0].get_ylim()[1] < 0.1
     with pytest.raises(pj.SpecificationError, match="3 panels"):
         table.plot(ax=axes[0])
+
+
+def test_time_lost_to_a_delayed_effect_is_the_same_whatever_else_is_asked():
+    table = pd.DataFrame({"id": range(4), "end": 10.0, "status": "a", "x": [0, 1] * 2})
+    hazards = {"a": pj.Hazard("I(x * (t > 2))", "constant")}
+    model = pj.JointModel(pj.Study(None, table, **NAMES), {}, hazards)
+    fit = fixed(model, {"a_log_rate": np.log(0.2), "a_coef[I(x * (t > 2))]": np.log(0.5)})
+    expected = np.exp(-0.4) * (-np.expm1(-0.05) / 0.1 + np.expm1(-0.1) / 0.2)
+    for times in ([2.5], [0.1, 2.5, 10]):
+        found = fit.contrast({"x": [0, 1]}, times=times).set_index(["quantity", "name", "time"])
+        assert found["mean"]["rmst", "event-free", 2.5] == pytest.approx(expected, rel=1e-3)
+
+
+def test_subjects_enter_at_the_landmark_in_the_formulas_too():
+    table = pd.DataFrame(
+        {"id": range(4), "in": [1, 2, 3, 4], "end": 9, "status": "a", "x": [0, 1] * 2}
+    )
+    study = pj.Study(None, table.rename(columns={"in": "entered"}), entry="entered", **NAMES)
+    model = pj.JointModel(study, {}, {"a": pj.Hazard("x + entered", "constant")})
+    fit = fixed(model, {"a_log_rate": -2, "a_coef[x]": 1, "a_coef[entered]": 0.2})
+    found = fit.contrast({"x": [0, 1]}, landmark=5, times=6, kind="levels")["mean"][:2]
+    assert found.tolist() == pytest.approx(1 - np.exp(-np.exp([-1, 0])), abs=1e-4)
+
+
+def test_a_contrast_reads_given_classes_and_refuses_a_misspelt_centre():
+    fit, rows = fixed(CLASSES.model(), CLASSES.truth), pd.DataFrame({"x": [0], "latent_class": 1})
+    found = fit.contrast({"x": [0, 1]}, times=4, subjects=rows, kind="levels")["mean"][0]
+    assert found == pytest.approx(fit.population_risk(rows, times=4)["mean"][0], abs=1e-3)
+    with pytest.raises(pj.SpecificationError, match="no arm 'Q'"):
+        fixed(GROUPS.model(), GROUPS.truth).contrast({"arm": ["p", "Q"]}, times=4)

@@ -67,7 +67,8 @@ def test_nothing_private_goes_in_unasked(tmp_path):
         shared.predict_risk(**QUESTION), fit.predict_risk(**QUESTION), check_exact=True
     )
     pd.testing.assert_frame_equal(
-        shared.score(model.study, landmark=1, horizon=4), fit.score(landmark=1, horizon=4)
+        shared.score(model.study, landmark=1, horizon=4).drop(columns="validation"),
+        fit.score(landmark=1, horizon=4, leave_out=False).drop(columns="validation"),
     )
     with pytest.raises(pj.SpecificationError, match="without its subjects"):
         shared.residuals()

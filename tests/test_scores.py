@@ -21,12 +21,12 @@ def scored(risk, end, cause, horizon):
 
 
 def test_scores_match_riskregression():
-    # From Score() in R's riskRegression 2022.11.28. Times and risks are tied, also at the horizon.
+    # From Score() in R's riskRegression 2022.11.28. Times and risks are tied.
     visits, subjects = pj.datasets.pbc()
     bili = visits.groupby("id")["bili"].first().to_numpy()
     risk = np.c_[(bili / (bili + 4)).round(1), (5 / subjects["age"]).round(2)]
     cause = subjects["status"].map({"alive": -1, "dead": 0, "transplanted": 1}).to_numpy()
-    found = scored(risk, np.ceil(subjects["years"].to_numpy() * 2) / 2, cause, 7.0)
+    found = scored(risk, np.ceil(subjects["years"].to_numpy() * 2) / 2, cause, 7.2)
     assert found["auc"].tolist() == pytest.approx([0.8173783, 0.7727636], abs=1e-6)
     assert found["brier"].tolist() == pytest.approx([0.1624754, 0.08027824], abs=1e-6)
     assert found["brier_null"].tolist() == pytest.approx([0.2302216, 0.08331094], abs=1e-6)
@@ -138,7 +138,7 @@ def test_paired_differences_match_riskregression():
     first, end = visits.groupby("id").first(), np.ceil(subjects["years"].to_numpy() * 2) / 2
     cause = subjects["status"].map({"alive": -1, "dead": 0, "transplanted": 1}).to_numpy()
     risks = (first["bili"] / (first["bili"] + 4)).round(1), (1 / first["albumin"]).round(2)
-    a, b = (scored(risk.to_numpy()[:, None], end, cause, 7.0) for risk in risks)
+    a, b = (scored(risk.to_numpy()[:, None], end, cause, 7.2) for risk in risks)
     found = a.difference(b).iloc[0]
     for measure, (change, lower, upper) in expected.items():
         assert found[measure] == pytest.approx(change, abs=1e-6)
@@ -224,3 +224,13 @@ def test_the_integrated_brier_score_of_an_exponential_is_its_closed_form():
     found = fixed(model, {"a_log_rate": 0}).score(landmark=0, horizon=np.linspace(0.1, 2, 20))
     expected = (1 - np.exp(-2) - (1 - np.exp(-4)) / 2) / 2
     assert found.integrated_brier()["brier"].item() == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_subject_censored_at_the_horizon_is_a_control_however_long_others_are_followed():
+    rng = np.random.default_rng(0)
+    risk = rng.random((300, 1))
+    case = rng.random(300) < risk[:, 0]
+    end = np.where(case, 1.0, 5.0)
+    end[np.argmin(case)] = 5.01
+    found = scored(risk, end, np.where(case, 0, -1), 5.0)
+    assert found["brier"].item() == pytest.approx(np.mean((case - risk[:, 0]) ** 2))

@@ -72,7 +72,7 @@ class Fit:
             raise SpecificationError("`Fit` takes a JointModel, and a tree with a posterior group.")
         if is_of_another(model._builds, idata, name):
             idata = as_sampled(idata)
-        self.model, self._tree = model, idata.copy(deep=False)
+        self.model, self._tree = model, groups.without_groups(idata)
         self._pending_draws: tuple[int, Seed] | None = None  # cores and seed for `_add_subjects`
         self._source: tuple[Built, pm.Model] | None = None  # the PyMC model that was sampled
         if "integration" not in idata.attrs:

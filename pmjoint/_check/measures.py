@@ -23,7 +23,8 @@ class Scores(Table):
     Every measure is weighted for censoring, and its interval holds the predictions fixed.
     """
 
-    _metadata = [*Table._metadata, "_windows", "_z"]  # noqa: RUF012
+    _metadata = ["_picture", "_extras", "_calibration", "_windows", "_z"]  # noqa: RUF012
+    _calibration: pd.DataFrame
     _windows: list[Window]
 
     @classmethod
@@ -31,7 +32,7 @@ class Scores(Table):
         cls, frame: pd.DataFrame, calibration: pd.DataFrame, windows: list[Window], z: float
     ) -> Self:
         scores = cls.of(frame, "plot_calibration", calibration=calibration)
-        scores._windows, scores._z = windows, z
+        scores._calibration, scores._windows, scores._z = calibration, windows, z
         return scores
 
     def _each(self) -> Iterator[tuple[dict[str, Any], Floats, Bools, Floats]]:
@@ -52,7 +53,7 @@ class Scores(Table):
     @property
     def calibration(self) -> pd.DataFrame:
         """The `predicted` and `observed` risk in groups of subjects with similar predictions."""
-        return pd.DataFrame(self._extras["calibration"])
+        return pd.DataFrame(self._calibration)
 
     def calibration_slope(self) -> pd.DataFrame:
         """Return the `slope` of a logistic regression on the logit of the risk, and `intercept`.

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri, softmax
 
+from .._data import columns as col
 from .._data.cohort import Cohort
 from .._data.outcomes import Outcomes
 from .._data.study import StudyData
@@ -32,7 +33,9 @@ def windows(landmark: Any, horizon: Any) -> list[tuple[Any, Any]]:
     """Pair landmarks with horizons. A column's name or a Series by id is one of either."""
 
     def listed(given: Any) -> list[Any]:
-        is_by_id = isinstance(given, pd.Series) and given.index.name is not None
+        is_by_id = isinstance(given, pd.Series) and (
+            given.index.name is not None or not isinstance(given.index, pd.RangeIndex)
+        )
         is_one = is_by_id or isinstance(given, str | Mapping)
         return [given] if is_one else [float(each) for each in np.ravel(given)]
 
@@ -59,8 +62,14 @@ def _label(time: Any) -> float | str:
 
 def _times(cohort: Cohort, pair: tuple[Any, Any]) -> tuple[Floats, Floats]:
     start, stop = map(read_subject_times, [cohort] * 2, pair, ["landmark", "horizon"])
-    if (stop <= start).any():
+    if (stop <= start).all():
         raise SpecificationError(_ON_WINDOWS)
+    col.refuse(
+        stop <= start,
+        cohort.ids,
+        "The horizon is not after the landmark",
+        "Score a study without them.",
+    )
     return start, stop
 
 

@@ -50,8 +50,8 @@ class Window:
             labels = [f"{x:g}" if isinstance(x, float) else x for x in (landmark, horizon)]
             raise DataError(f"No one at risk at {labels[0]} is followed until {labels[1]}.{advice}")
         self.has_event = (cause >= 0) & (end <= stop)
-        # Those censored at the horizon stand in for the survivors if no one is followed longer.
-        is_free = end > stop if (end > stop).any() else (end == stop) & (cause < 0)
+        # At a tie events come first, so whoever is censored at the horizon is known to be free.
+        is_free = (end >= stop) & ~self.has_event
         self.is_censored = ~self.has_event & ~is_free
         time = np.where(is_free, np.nextafter(stop - start, np.inf), end - start)
         self._moment, self._uncensored = np.unique(time, return_inverse=True)[1], None

@@ -26,9 +26,11 @@ def contrast(
 ) -> Estimates:
     choose(dict.fromkeys(["difference", "ratio", *["levels"] * (not is_split)]), kind, "kind")
     design, grid = model.design, read_time_list(times)
-    (first, second), (start, *others) = read_settings(design, settings), read_time_list(landmark)
-    if others or grid[0] < start:
-        raise SpecificationError("A contrast takes one landmark, and times from then on.")
+    if not pd.api.types.is_number(landmark) or not 0 <= landmark <= grid[0]:
+        raise SpecificationError(
+            "A contrast takes one number as its landmark, and times from then on."
+        )
+    (first, second), start = read_settings(design, settings), float(landmark)
     if subjects is None:
         subjects = at_entry(model.records)
 
@@ -59,4 +61,6 @@ def contrast(
     )
     values = np.hstack([parts[part][quantity, name] for quantity, name, part in rows])
     keys = keys if column else keys.drop(columns="")
-    return Estimates(keys, values, "plot_contrast", {"kind": kind})
+    return Estimates(
+        keys, values, "plot_contrast", {"kind": kind}, "median" if kind == "ratio" else "mean"
+    )

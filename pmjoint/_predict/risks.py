@@ -40,7 +40,7 @@ def forecast[T](
     """Apply `reduce` to each run of subjects and its results (draws, subjects, columns, times).
 
     `times` has shape (subjects, times), and rises along each row. See `histories.columns`.
-    A rough result has the cheapest rule, unchecked.
+    A rough result has a cheap rule, unchecked.
     """
     design, ids, count = (
         records.design,

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._inference.pointwise import refine
 from .._model.design import Design
-from .._quadrature.rules import Integration, finer_over_effects, history_rules
+from .._quadrature.rules import Integration, finer_over_effects, history_rules, rough_rule
 from .._typing import Floats, Ints
 
 _CHEAP, _SETTLED = 0.003, 4e-4  # the errors of the two rules
@@ -31,12 +31,13 @@ def evaluate_draws(
 ) -> Floats:
     """`prepare` takes some of the subjects and a number of time nodes.
 
-    The fine rules start from `first`. Without it, the cheapest rule stands, unchecked.
+    The fine rules start from `first`. Without it, a rough rule stands, unchecked.
     """
     centre, cheap = draws.mean(axis=0, keepdims=True), history_rules(design.directions)[0]
-    assert cheap.time_nodes is not None
     if first is None:
-        return prepare(np.arange(len(ids)), cheap.time_nodes)(draws, cheap)
+        rough = rough_rule(design.directions)
+        assert rough.time_nodes is not None
+        return prepare(np.arange(len(ids)), rough.time_nodes)(draws, rough)
 
     @cache
     def prepared(chosen: bytes, time_nodes: int) -> Evaluate:

@@ -20,7 +20,7 @@ from .._model.graph import FIRST_STATE
 from .._model.records import Records
 from .._model.rows import factors
 from .._quadrature.nodes import shared_by_lanes
-from .._quadrature.rules import pointwise_rule
+from .._quadrature.rules import pointwise_rule, rule_sequence
 from .._typing import Floats, Ints
 from . import histories, landmarks, risks, trajectories
 
@@ -28,7 +28,9 @@ SURVIVORS = "marker among survivors"
 _LANDMARK = "(landmark)"  # a column
 _FEW = 16  # subjects, which fill the kernel's lanes once
 _DRAWS_A_PARAMETER, _LEAST_DRAWS = 2, 30  # at which all subjects are evaluated; these are added
-_STEPS = 10  # of the spline through a risk, whose integral is the time lost
+_STEPS = 6  # of the integral of a risk, besides those at bends and at the times asked for
+_GAUSS = 0.5 + np.array([-0.5, 0.5]) / np.sqrt(3)  # the nodes in each
+_SHARP = 4  # time nodes, at which breaks are only where a hazard jumps or bends
 
 type Curves = dict[tuple[str, str], Floats]  # by quantity and name, each (draws, times)
 
@@ -66,6 +68,10 @@ def read_settings(design: Design, settings: Any) -> list[dict[str, Any]]:
     for name in pairs:
         if name not in known + [LATENT_CLASS] * (design.membership is not None):
             raise SpecificationError(f"No formula reads {name!r}. {suggest(name, known)}")
+    for group in design.groups:
+        if unknown := [value for value in pairs.get(group.column, ()) if value not in group.levels]:
+            advice = suggest(unknown[0], group.levels)
+            raise SpecificationError(f"The fit has no {group.column} {unknown[0]!r}. {advice}")
     return [{name: list(values)[i] for name, values in pairs.items()} for i in range(2)]
 
 
@@ -74,8 +80,15 @@ def standardise(
 ) -> Curves:
     """Average over `subjects`, each taken to be event-free at the landmark."""
     frame = col.tidy(subjects, "subjects")
-    used = [*covariates_of(design), *(group.column for group in design.groups)]
-    kept = [col.find(name, frame.columns) for name in used if name not in setting.hazards]
+    entry, needed = (
+        design.names.entry,
+        [k for k in covariates_of(design) if k not in setting.hazards],
+    )
+    if design.clock.population == "entrants" and entry in needed:
+        frame = frame.assign(**{entry: landmark})  # as the formulas read it
+    optional = [group.column for group in design.groups] + [LATENT_CLASS]
+    kept = [col.require(frame, name, "subjects").name for name in needed]
+    kept += [col.find(name, frame.columns) for name in optional if name not in setting.hazards]
     frame = frame[list(dict.fromkeys(filter(None, kept)))].assign(**{_LANDMARK: landmark})
     # Sorted, so that the few are spread over the first covariates.
     kinds = frame.groupby(list(frame), dropna=False, observed=True).ngroup().to_numpy()
@@ -95,12 +108,8 @@ def standardise(
     few = np.searchsorted(counts.cumsum(), (np.arange(_FEW) + 0.5) / _FEW * counts.sum())
     exact = np.linspace(0, len(draws) - 1, least).astype(np.intp)
     rough = curves(*np.unique(few, return_counts=True), draws, True)
-    return {
-        (quantity, name): _regress(
-            rough[quantity.replace(SURVIVORS, "marker"), name], fine, exact, draws, quantity
-        )
-        for (quantity, name), fine in curves(everyone, counts, draws[exact], False).items()
-    }
+    fine = curves(everyone, counts, draws[exact], False)
+    return {key: _regress(rough[key], fine[key], exact, draws, key[0]) for key in fine}
 
 
 def _regress(rough: Floats, fine: Floats, exact: Ints, draws: Floats, quantity: str) -> Floats:
@@ -148,9 +157,16 @@ def _curves(
     found: Curves = {}
     design = records.design
     # Steps that are even in the root of the time follow a hazard that is steep at first.
-    span, steps = times[-1] - landmark or 1.0, np.linspace(0, 1, _STEPS + 1)
-    grid, index = np.unique(np.r_[times, landmark + span * steps**2], return_inverse=True)
-    asked, fixed = index[: len(times)], index[len(times) :]
+    steps = landmark + (times[-1] - landmark) * np.linspace(0, 1, _STEPS, endpoint=False) ** 2
+    breaks = records.breaks(_SHARP)
+    own = np.unique(breaks.time)  # if they are many, their mean is smooth
+    bends = np.r_[breaks.common, breaks.knots, own if len(own) <= _STEPS else []]
+    bends = np.clip(bends, landmark, times[-1])
+    edges = np.unique(np.r_[steps, times, bends])
+    inside = edges[:-1, None] + np.diff(edges)[:, None] * _GAUSS
+    grid, index = np.unique(np.r_[times, inside.ravel()], return_inverse=True)
+    asked, nodes = index[: len(times)], index[len(times) :]
+    widths = np.repeat(np.diff(edges) / 2, 2)[:, None] * (grid[nodes, None] < times)
     has = design.graph.is_recurrent[design.graph.kind]
     wanted = {"risk": not has.all(), "state": not design.graph.is_competing, "count": has.any()}
     free = np.ones((len(draws), len(weights), len(times)))
@@ -163,44 +179,53 @@ def _curves(
         if what == "risk":
             free = values[:, :, names.index(FIRST_STATE)][..., asked]
         if what != "count":
-            areas = span * _areas(mean[..., fixed], steps, np.sqrt((times - landmark) / span))
+            areas = mean[..., nodes] @ widths
             label = "rmst" if what == "risk" else "time in state"
             found |= {(label, name): each for name, each in zip(names, areas, strict=True)}
     for name, means in trajectories.population_means(records, draws, times).items():
         found["marker", name] = np.einsum("dst,s->dt", means, weights)
-    if design.markers and design.causes and design.graph.is_competing and not is_rough:
+    if design.markers and design.causes and design.graph.is_competing:
         alive = read(np.repeat(everyone, len(times)), np.tile(times, len(weights)))
         shares = free * weights[:, None] + 1e-300
-        for name, means in _given_survival(alive, draws).items():
+        for name, means in _given_survival(alive, draws, is_rough).items():
             found[SURVIVORS, name] = np.average(means.reshape(free.shape), 1, shares)
     return found
 
 
-def _areas(values: Floats, steps: Floats, ends: Floats) -> Floats:
-    """Integrate curves, known at the squares of `steps`, up to the squares of `ends`."""
-    from scipy.interpolate import CubicSpline  # slow to import
-
-    return CubicSpline(steps, 2 * steps * values, axis=-1).antiderivative()(ends)
-
-
-def _given_survival(records: Records, draws: Floats) -> dict[str, Floats]:
+def _given_survival(records: Records, draws: Floats, is_rough: bool) -> dict[str, Floats]:
     """Return each marker's mean at the landmark, shape (draws, subjects), among those still in."""
     design, everyone, time = records.design, np.arange(len(records.cohort)), records.outcomes.end
     found = {name: np.zeros((len(draws), len(time))) for name in design.markers}
     shares = landmarks.class_shares(records, everyone, draws)
+    # The mean of b then serves in place of its distribution.
+    at_mean = is_rough or all(map(trajectories.is_linear, design.markers.values()))
     for c, own in enumerate(records.classes):
-        likelihood = Likelihood(own, landmarks.TIME_NODES, cores=1)
-        spanning = pointwise_rule(likelihood.rank).spanning(design.effects.q, likelihood.rank)
-        rule = design.effects.rule(spanning, design.effects.q)
+        likelihood = Likelihood(own, _SHARP if is_rough else landmarks.TIME_NODES, cores=1)
+        nodes = rule_sequence(likelihood.rank)[0] if is_rough else pointwise_rule(likelihood.rank)
+        if not at_mean:
+            nodes = nodes.spanning(design.effects.q, likelihood.rank)
+        rule = design.effects.rule(nodes, likelihood.rank if at_mean else design.effects.q)
         for run, shard in zip(likelihood.runs, likelihood.shards, strict=True):
             rows = {
                 name: marker.trajectories(own.cohort, run, time[run], run - run[0])
                 for name, marker in design.markers.items()
             }
+
+            def means(name: str, params: Floats, b: Floats, rows: Any = rows) -> Floats:
+                marker, u = (
+                    design.markers[name],
+                    [r.predictor(factors(params), b) for r in rows[name]],
+                )
+                return marker.moments(params, trajectories.trials(marker), *u)[0]
+
+            if at_mean:
+                b = np.array([shard.means(params, rule.nodes(params)) for params in draws])
+                for name in found:
+                    found[name][:, run] += shares[:, run, c] * means(name, draws, b)
+                continue
             for i, params in enumerate(draws):
                 _, weights, b = shard.blocks.posterior(params, shared_by_lanes(rule.nodes(params)))
-                for name, marker in design.markers.items():
-                    u = [r.predictor(factors(params), b.swapaxes(0, 1)) for r in rows[name]]
-                    means = marker.moments(params, trajectories.trials(marker), *u)[0]
-                    found[name][i, run] += shares[i, run, c] * (weights.T * means).sum(axis=0)
+                for name in found:
+                    mean = (weights.T * means(name, params, b.swapaxes(0, 1))).sum(axis=0)
+                    found[name][i, run] += shares[i, run, c] * mean
     return found

@@ -26,6 +26,11 @@ def trials(marker: MarkerModel) -> Floats:
     return np.array(marker.spec.trials if isinstance(marker.spec.trials, int) else 1.0, float)
 
 
+def is_linear(marker: MarkerModel) -> bool:
+    """Say if its mean is its linear predictor."""
+    return isinstance(marker.family, Normal | StudentT)
+
+
 def _new_values(
     records: Records,
     marker: MarkerModel,
@@ -158,7 +163,7 @@ def population_means(records: Records, draws: Floats, times: Floats) -> dict[str
         means = np.zeros((len(draws), len(time)))
         for c, own in enumerate(records.classes):
             rows = marker.trajectories(own.cohort, subject, time, subject)
-            if isinstance(marker.family, Normal | StudentT):  # b has mean 0
+            if is_linear(marker):  # b has mean 0
                 means += shares[:, subject, c] * rows[0].slot(slots.OFFSET, factors(draws))
             else:
                 each = [marginal_mean(design, marker, rows, params) for params in draws]

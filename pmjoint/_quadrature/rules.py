@@ -179,8 +179,15 @@ def risk_rule(rank: int) -> Integration:
     return GaussHermite((13, 5, 3, 3)[: max(rank, 1)])
 
 
+def rough_rule(rank: int) -> Integration:
+    """Return a cheap rule that follows a population's risk smoothly as the parameters move."""
+    if rank > GRID_DIRECTIONS:
+        return QuasiMonteCarlo(128, time_nodes=4)
+    return GaussHermite((13, 3, 2, 2)[: max(rank, 1)], time_nodes=4)
+
+
 def history_rules(rank: int) -> tuple[Integration, Integration]:
-    """Return the first cheap rule, and the first fine one, for the future of an event history."""
+    """Return the first cheap rule, and the first fine one, for a prediction."""
     if rank > GRID_DIRECTIONS:
         return QuasiMonteCarlo(64, time_nodes=4), QuasiMonteCarlo(1024, time_nodes=16)
     cheap, fine = ((5, 3, 3, 2)[: max(rank, 1)], (9, 5, 4, 3)[: max(rank, 1)])

@@ -73,7 +73,7 @@ def time_rule(
     power = 2 + nodes // 10 if singular else 1
     a, b = (a / horizon) ** (1 / power), (b / horizon) ** (1 / power)
     whole = np.bincount(interval, b - a)[interval]
-    counts = np.ceil(nodes * (b - a) / np.sqrt(whole) - 1e-9).astype(np.intp)
+    counts = np.ceil(nodes * (b - a) / np.sqrt(whole + 1e-300) - 1e-9).astype(np.intp)
     counts = np.clip(counts, max(2, 1 + nodes // 5), 4 * nodes)
     if singular:
         counts[a == 0] = np.maximum(counts[a == 0], nodes)

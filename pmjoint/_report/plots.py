@@ -137,8 +137,8 @@ def plot_counts(frame: pd.DataFrame, keys: list[Any], ci_prob: float) -> Any:
 
 def plot_contrast(frame: pd.DataFrame, kind: str, ci_prob: float) -> Any:
     keys = [key for key in ("setting", "part") if key in frame]
-    label = "mean" if kind == "levels" else kind
-    for ax in _curves(frame, ["quantity", "name"], keys, ci_prob, ylabel=label):
+    label, centre = "mean" if kind == "levels" else kind, "median" if kind == "ratio" else "mean"
+    for ax in _curves(frame, ["quantity", "name"], keys, ci_prob, centre, ylabel=label):
         if kind != "levels":
             ax.axhline(float(kind == "ratio"), color="grey", lw=1)
     return ax.figure
@@ -332,7 +332,8 @@ def _by_window(frame: pd.DataFrame, x: str, y: str) -> Iterator[tuple[Any, pd.Da
 
 
 def _window(times: Any) -> str:
-    return _text(" to ".join(time if isinstance(time, str) else f"{time:g}" for time in times))
+    labels = (time if isinstance(time, str) else f"{time:g}" for time in times)
+    return _text(" to ".join(dict.fromkeys(labels)))
 
 
 def plot_calibration_curve(frame: pd.DataFrame) -> Any:

@@ -31,21 +31,28 @@ def hazard_ratios(posterior: Posterior, per: Any) -> Estimates:
     # A step of 1 stands unless it is far from the term's spread. A rare 0/1 column has little.
     is_far = (sds > 50) | (sds < np.where(is_plain, 0.01, 0.3))
     steps = np.where(is_far & (sds > 0), 10 ** np.round(np.log10(sds + 1e-300)), 1.0)
-    sds = np.where(is_plain & ["[T." in label for _, label in keys], 1.0, sds)  # a factor's level
-    if isinstance(per, Mapping):
-        for term, step in per.items():
-            if not (chosen := [i for i, key in enumerate(keys) if term in (key, key[1])]):
-                advice = suggest(term, [label for _, label in keys])
-                raise SpecificationError(f"No hazard has the term {term!r}. {advice}")
-            steps[chosen] = sds[chosen] if step == "sd" else step
-    elif per is not None:
-        steps[:] = sds if per == "sd" else per
+    is_level = is_plain & np.array(["[T." in label for _, label in keys], bool)
+    given = (
+        per
+        if isinstance(per, Mapping)
+        else {
+            k: per for k, level in zip(keys, is_level, strict=True) if per is not None and not level
+        }
+    )
+    for term, step in given.items():
+        if not (chosen := [i for i, key in enumerate(keys) if term in (key, key[1])]):
+            advice = suggest(term, [label for _, label in keys])
+            raise SpecificationError(f"No hazard has the term {term!r}. {advice}")
+        is_sd = isinstance(step, str) and step == "sd"
+        if not is_sd and not (pd.api.types.is_number(step) and 0 < abs(step) < np.inf):
+            raise SpecificationError(f"A step is 'sd' or a number other than 0, not {step!r}.")
+        steps[chosen] = sds[chosen] if is_sd else step
     draws = posterior.draws(10**6)[:, np.concatenate([cause.coef for cause in causes])]
     index = pd.MultiIndex.from_tuples(keys, names=["cause", "term"])
     with np.errstate(over="ignore"):
         ratios = np.exp(draws * steps)
     return Estimates(
-        pd.DataFrame({"per": steps}, index), ratios, "plot_hazard_ratios", {}, "median"
+        pd.DataFrame({"per": steps}, index), ratios, "plot_hazard_ratios", {}, "median", ("per",)
     )
 
 

@@ -78,6 +78,7 @@ class Estimates(NamedTuple):
     picture: str
     extras: dict[str, Any]
     centre: str = "mean"  # or the median, for a ratio
+    last: tuple[str, ...] = ()  # keys that follow the results
 
     def result(self, ci_prob: float, return_draws: bool) -> Any:
         """Return the table, or else an array with the dims draw and row."""
@@ -91,4 +92,5 @@ class Estimates(NamedTuple):
             columns = {"median": np.median(self.draws, axis=0)} | columns
             del columns["mean"]
         frame = self.keys.assign(**columns)
+        frame = frame[[*frame.columns.drop(list(self.last)), *self.last]]
         return Table.of(frame, self.picture, **self.extras, ci_prob=ci_prob)
