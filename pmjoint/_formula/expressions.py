@@ -25,7 +25,7 @@ from .language import called, column_nodes
 # The frame's column with the time at which covariates were read. No formula can name it.
 HELD_TIME = "`held time`"
 
-_OPERATORS: dict[type, Any] = {
+OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -102,13 +102,13 @@ class Evaluator:
             case ast.List(elts=items) | ast.Tuple(elts=items):
                 return [self.value(item) for item in items]
             case ast.UnaryOp(op=op, operand=operand):
-                return _OPERATORS[type(op)](self._number(operand))
+                return OPERATORS[type(op)](self._number(operand))
             case ast.BinOp(left=left, op=ast.BitAnd() | ast.BitOr() as op, right=right):
-                return _OPERATORS[type(op)](self._truth(left), self._truth(right))
+                return OPERATORS[type(op)](self._truth(left), self._truth(right))
             case ast.BinOp(left=left, op=ast.Mult(), right=right):
                 return self.value(left) * self.value(right)
             case ast.BinOp(left=left, op=op, right=right):
-                return _OPERATORS[type(op)](self._number(left), self._number(right))
+                return OPERATORS[type(op)](self._number(left), self._number(right))
             case ast.Compare():
                 return self._held()._compare(node)
             case ast.Call(func=ast.Name(id=name)):
@@ -145,7 +145,7 @@ class Evaluator:
                 raise SpecificationError("it compares numbers with text. Drop the quotes.")
             if kinds == {"f"} and not self.is_format_1:
                 left = undo_single_precision(left, right)
-            results.append(_OPERATORS[type(op)](left, right))
+            results.append(OPERATORS[type(op)](left, right))
         return reduce(operator.and_, results)
 
     def _call(self, name: str, call: ast.Call) -> Any:

@@ -82,8 +82,18 @@ class Plan:
             laplace = laplace.widen_priors()
         return cls(laplace, is_sampled, may_sample)._in_best_formulation()
 
-    def with_shortcut(self) -> Self:
-        return self if self.is_sampled else replace(self, shortcut=find_shortcut(self.laplace))
+    def with_shortcut(self, may_subsample: bool = True) -> Self:
+        if self.is_sampled:
+            return self
+        plan = replace(self, shortcut=find_shortcut(self.laplace, may_subsample))
+        # A long tail rests on a few subjects, whom a subsample lacks.
+        if plan._is_subsampled and plan.has_long_tail(self.laplace.cores):
+            return self.with_shortcut(False)
+        return plan
+
+    @property
+    def _is_subsampled(self) -> bool:
+        return self._sampled_with[0].likelihoods is not self.quadrature.likelihoods
 
     def _in_best_formulation(self) -> Self:
         laplace = self.laplace
@@ -101,7 +111,9 @@ class Plan:
         if not any(shift.steps):
             return None
         if self.shortcut is not None:
-            return replace(self, shortcut=None)
+            return (
+                self.with_shortcut(False) if self._is_subsampled else replace(self, shortcut=None)
+            )
         if (quadrature := self.quadrature.refine(*shift.steps)) == self.quadrature:
             return None
         laplace, correction = self.laplace, None

@@ -21,7 +21,7 @@ _MARGIN = 0.7  # of the error that a rule may leave, since a failed check wastes
 _FEWEST_SUBJECTS = 250
 
 
-def find_shortcut(laplace: Laplace) -> tuple[Quadrature, Correction] | None:
+def find_shortcut(laplace: Laplace, may_subsample: bool) -> tuple[Quadrature, Correction] | None:
     """Take fewer subjects, then nodes over b, then over time, as long as the error is quadratic."""
     best, reference = laplace.quadrature, laplace.reference
     if not best.chooses_nodes or best.work < _WORTH_IT or not laplace.mode.is_peak:
@@ -34,7 +34,7 @@ def find_shortcut(laplace: Laplace) -> tuple[Quadrature, Correction] | None:
     axes = Probe(laplace.space, mode, mode.x + steps, laplace.cores)
     inverse = np.linalg.pinv(steps[1:])
     error = 0.0 if laplace.correction is None else laplace.correction.error
-    for options in (_fewer_subjects, _fewer_nodes, _fewer_times):
+    for options in (_fewer_subjects, _fewer_nodes, _fewer_times)[0 if may_subsample else 1 :]:
         for cheaper in options(best):
             if cheaper.work * _LEAST_GAIN > best.work:
                 break

@@ -1,7 +1,6 @@
 """Functions of associations, such as I(value(y) ** 2) or ns(value(y), 3), as programs."""
 
 import ast
-import operator
 from collections.abc import Callable, Collection
 from copy import deepcopy
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from .._errors import SpecificationError
-from .._formula.expressions import Evaluator, learned_state, state_key
+from .._formula.expressions import OPERATORS, Evaluator, learned_state, state_key
 from .._formula.functions import FUNCTIONS, STATEFUL
 from .._formula.language import called, columns_in
 from .._typing import Floats
@@ -19,13 +18,6 @@ from .program import Value
 
 ASSOCIATION = "`association` "  # begins the name of one as a column, which no formula can write
 _ROUNDED = 0.3  # sds of a corner's argument, over which it is rounded to place the nodes
-_OPERATORS: dict[type, Any] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.Pow: operator.pow,
-}
 _SMOOTH: dict[str | None, Callable[[Value], Value]] = {
     "I": lambda x: x,
     "log": Value.log,
@@ -131,7 +123,7 @@ class Compiler:
             case ast.UnaryOp(op=op, operand=x):
                 return -self._value(x) if isinstance(op, ast.USub) else self._value(x)
             case ast.BinOp(left=x, op=op, right=y):
-                return _OPERATORS[type(op)](self._value(x), self._value(y))
+                return OPERATORS[type(op)](self._value(x), self._value(y))
             case ast.Call(args=[x]) if called(node) in _SMOOTH:
                 return _SMOOTH[called(node)](self._value(x))
             case ast.Call(args=[x]) if called(node) in ("center", "scale"):
