@@ -44,9 +44,10 @@ def classes(path, k):
     (best, searching), (fit, fitting) = timed(model.maximize), timed(model.fit, **QUIET)
     script = Path(__file__).with_name("classes.R")
     peer = subprocess.run(["Rscript", script, path, str(k)], capture_output=True, text=True)
+    theirs = ["absent", *peer.stdout.splitlines()][-1]
     print(
         f"{k} classes: maximum {model.log_likelihood(best.params).sum():.3f} in {searching:.2f} s;",
-        f"posterior in {fitting:.1f} s, {verdict(fit)}; lcmm: {peer.stdout.strip() or 'absent'}",
+        f"posterior in {fitting:.1f} s, {verdict(fit)}; lcmm: {theirs}",
     )
 
 

@@ -18,6 +18,7 @@ type LogDensity = Callable[[Floats], tuple[float, Floats]]
 _ROUNDS = 12
 _STEP = 0.01  # of finite differences, in sds
 _FAILED = 1e100
+_GRID_STEP = 0.2  # in the log of a smoothing scale
 
 
 class Smoothing(NamedTuple):
@@ -151,16 +152,20 @@ def _smoothing(space: Space, x: Floats, parent: int, root: Floats) -> Smoothing:
     variances, axes = np.linalg.eigh(root @ root.T)
     precision = np.maximum(1 / variances - scale**-2, 0)
     score = (axes.T @ x[children]) * np.where(precision > 0, 1 / variances, 0)
-    grid, log_density = x[parent] + np.linspace(-5, 5, 51), []
-    flat = x.copy()
+    flat, mean, step = x.copy(), x[parent], _GRID_STEP
     flat[children] = 0
-    for flat[parent] in grid:
-        point = space.at(flat)
-        total = precision + space.smoothing_sd(point, parent) ** -2
-        log_density.append(point.log_prior + 0.5 * (score**2 / total - np.log(total)).sum())
-    weights = softmax(np.nan_to_num(log_density, nan=-1e300))
-    mean = np.average(grid, weights=weights)
-    sd = max(np.sqrt(np.average((grid - mean) ** 2, weights=weights)), 0.05)
+    for _ in range(2):
+        grid, log_density = mean + step * np.arange(-25, 26), []
+        for flat[parent] in grid:
+            point = space.at(flat)
+            total = precision + space.smoothing_sd(point, parent) ** -2
+            log_density.append(point.log_prior + 0.5 * (score**2 / total - np.log(total)).sum())
+        weights = softmax(np.nan_to_num(log_density, nan=-1e300))
+        mean = np.average(grid, weights=weights)
+        sd = max(np.sqrt(np.average((grid - mean) ** 2, weights=weights)), 0.02)
+        if sd > step:
+            break
+        step /= 8  # many groups pin their sd down
     return Smoothing(
         axes, precision, score, float(mean), float(sd), float(np.log(scale) - x[parent])
     )
