@@ -17,7 +17,7 @@ import pmjoint as pj
 sys.path.insert(0, str(Path(__file__).parents[1]))  # for the tests' independent simulator
 
 from tests.histories import DEAD, FLARE, NAMES, VISIT, WORLDS, World
-from tests.studies import LINE, QUIET
+from tests.studies import LINE, QUIET, pbc_model
 from tests.test_history_prediction import compare
 
 
@@ -54,7 +54,8 @@ def visits(studies=40, subjects=1000):
 
 def events(subjects=500):
     rows = {}
-    for mean in (2, 2, 12, 50, 200):  # the first also loads the kernel
+    pbc_model("pbc_value").fit(**QUIET)  # loads the kernel
+    for mean in (2, 12, 50, 200):
         flare = replace(FLARE, log_rate=np.log(mean / 9), shape=1.0, value=0.1)
         world = World({"flare": flare, "dead": replace(DEAD, frailty=0.5)})
         visits, table, listed = world.tables(subjects, 0)
@@ -63,9 +64,10 @@ def events(subjects=500):
         fit = pj.JointModel(study, LINE, world.hazards("spline")).fit(**QUIET)
         seconds = time.perf_counter() - began
         tracemalloc.start()
-        pj.JointModel(study, LINE, world.hazards("spline")).fit(draws=500, **QUIET)
+        pj.JointModel(study, LINE, world.hazards("spline")).maximize()
         megabytes = tracemalloc.get_traced_memory()[1] / 1e6
         tracemalloc.stop()
+        print(mean, f"{seconds:.1f} s, {megabytes:.0f} MB", file=sys.stderr, flush=True)
         rows[mean] = {
             "events a subject": len(listed) / subjects,
             "most": listed["id"].value_counts().max(),

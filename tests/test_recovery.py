@@ -77,7 +77,7 @@ def test_a_feature_works_in_every_call(name, tmp_path):
 def test_a_spline_baseline_follows_the_true_hazard():
     study = pj.Study(*by_hand(4000, 1)[:2], **SIMULATED)
     fit = pj.JointModel(study, LINE, dict.fromkeys("ab", "x + w + value(y)")).fit(**QUIET)
-    curve = fit.baseline_hazard([1, 2, 4, 8], ci_prob=0.999).query("cause == 'a'")
+    curve = fit.baseline_hazard([1, 2, 4, 8], typical=False, ci_prob=0.999).query("cause == 'a'")
     truth = np.exp(-4.6) * 1.3 * curve["time"] ** 0.3
     assert ((curve["lower"] < truth) & (truth < curve["upper"])).all()
 

@@ -38,13 +38,15 @@ def hazard_ratio_curve(
     """Each subject's terms are taken at the end of follow-up, and the log ratios are averaged."""
     records, design = posterior.model.records, posterior.model.design
     design.require("hazards")
+    classes = np.zeros(len(records.cohort), np.intp)
     if records.is_mixture:
         shares = posterior.class_shares(posterior.params.mean(axis=(0, 1)))
         # Even numbers in order of follow-up deal the subjects into classes by their probabilities.
         uniform = np.argsort(np.argsort(records.outcomes.end)) * 0.618034 % 1
-        records = records.in_classes((shares.cumsum(axis=1)[:, :-1] < uniform[:, None]).sum(axis=1))
+        classes = (shares.cumsum(axis=1)[:, :-1] < uniform[:, None]).sum(axis=1)
+        records = records.in_classes(classes)
     cohort, end, params = records.cohort, records.outcomes.end, posterior.params.mean(axis=(0, 1))
-    subject = np.argsort(end)[:: len(end) // _SUBJECTS + 1]
+    subject = np.lexsort([end, classes])[:: len(end) // _SUBJECTS + 1]
     effects = posterior.pointwise.by_subject(Shard.means, params)[subject]
     named = {cause: _names(cause, records) for cause in design.causes.values()}
     known = {
