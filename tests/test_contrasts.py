@@ -11,7 +11,7 @@ import pmjoint as pj
 
 from .histories import NAMES
 from .structures import CLASSES, GROUPS
-from .studies import LINE, PBC, SIMULATED, TRUTH, WEIBULL, by_hand, fixed, pbc_model
+from .studies import LINE, PBC, QUIET, SIMULATED, TRUTH, WEIBULL, by_hand, fixed, pbc_model
 
 ARMS = {"drug": ["placebo", "penicillamine"]}
 
@@ -206,3 +206,52 @@ def test_a_contrast_reads_given_classes_and_refuses_a_misspelt_centre():
     assert found == pytest.approx(fit.population_risk(rows, times=4)["mean"][0], abs=1e-3)
     with pytest.raises(pj.SpecificationError, match="no arm 'Q'"):
         fixed(GROUPS.model(), GROUPS.truth).contrast({"arm": ["p", "Q"]}, times=4)
+
+
+def test_thousands_of_distinct_subjects_are_all_averaged():
+    table = pd.DataFrame({"id": range(300), "end": np.linspace(1, 9, 300), "status": "a"})
+    rng = np.random.default_rng(0)
+    table = table.assign(
+        x=rng.integers(2, size=300), v=rng.normal(size=300), w=rng.normal(size=300)
+    )
+    hazards = {"a": pj.Hazard("x + v + w", "constant")}
+    fit = pj.JointModel(pj.Study(None, table, **NAMES), {}, hazards).fit(**QUIET)
+    people = pd.DataFrame(rng.normal(0, 8, (3000, 2)), columns=["v", "w"])
+    found = fit.contrast({"x": [0, 1]}, times=3, subjects=people, kind="levels", return_draws=True)
+    draws = az.extract(fit.idata, var_names=["a_coef", "a_log_rate"], random_seed=0)
+    logs = people.to_numpy() @ draws["a_coef"][1:].to_numpy() + draws["a_log_rate"].to_numpy()
+    expected, ends = -np.expm1(-3 * np.exp(logs)).mean(axis=0), [0.025, 0.5, 0.975]
+    assert np.quantile(found[:, 0], ends) == pytest.approx(
+        np.quantile(expected, ends), abs=0.25 * expected.std()
+    )
+
+
+def test_a_large_batch_has_the_limits_of_all_the_draws(marginal):
+    visits, subjects = (pd.concat([t, t.assign(id=-t["id"])]) for t in pj.datasets.pbc())
+    asked = {"subjects": subjects.drop(columns="status"), "landmark": 2, "times": [2, 3, 8, 14]}
+    found, exact = (marginal.predict_risk(visits, **asked, draws=n) for n in (None, 2000))
+    sd = (exact["upper"] - exact["lower"]) / 4 + 1e-4
+    errors = (found[["mean", "lower", "upper"]] - exact[["mean", "lower", "upper"]]).abs()
+    errors = errors.div(sd, axis=0)
+    assert errors["mean"].max() < 0.2
+    assert errors.quantile(0.9).max() < 0.2  # 200 draws leave 0.4
+    assert errors.max().max() < 1
+    assert np.allclose(found.groupby(["id", "time"])["mean"].sum(), 1)
+
+
+def test_the_time_axis_has_the_name_of_the_clock(marginal):
+    people = pj.datasets.pbc()[1][["age", "drug"]][:1]
+    tables = [
+        marginal.population_risk(people, times=[1, 2], draws=5),
+        marginal.population_marker(people, times=[1, 2], draws=5),
+        marginal.contrast(ARMS, times=[1, 2], subjects=people, draws=5),
+        marginal.baseline_hazard(),
+    ]
+    assert {ax.get_xlabel() for table in tables for ax in table.plot().axes} == {"year"}
+
+
+def test_a_calibration_group_without_events_has_wilsons_limit(known):
+    visits, subjects, *_ = by_hand(40, 0)
+    study = pj.Study(visits, subjects.assign(status="censored", follow_up=20.0), **SIMULATED)
+    groups = known.score(study, landmark=1, horizon=2).calibration
+    assert groups["upper"].tolist() == pytest.approx([1.96**2 / (40 + 1.96**2)] * 2, rel=1e-3)

@@ -39,11 +39,13 @@ class Comparison:
 
     def plot(self, rows: list[str] | None = None, ax: Any = None) -> Any:
         """Overlay the posteriors of `rows`, by default all but the baselines' coefficients."""
-        from .._report.plots import drawing_on, plot_posteriors
+        from .._report.plots import axes, estimates
 
         chosen = self._main_rows[:48] if rows is None else rows
-        with drawing_on(ax):
-            return plot_posteriors({label: draws[chosen] for label, draws in self._draws.items()})
+        with axes.drawing_on(ax):
+            return estimates.posteriors(
+                {label: draws[chosen] for label, draws in self._draws.items()}
+            )
 
     def __repr__(self) -> str:
         tables = [t.to_string(float_format="{:.4g}".format) for t in (self.fits, self.parameters)]

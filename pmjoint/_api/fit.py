@@ -199,8 +199,11 @@ class Fit:
     def _draws(self, draws: int) -> Floats:
         return self._posterior.subject_draws(draws)
 
-    def _draws_for(self, question: Records, draws: int | None) -> Floats:
-        return self._draws(risks.default_draws(question) if draws is None else draws)
+    def _predict(
+        self, question: Records, what: str, times: Any, horizon: Any, draws: int | None, *more: Any
+    ) -> Any:
+        params = self._draws(risks.DRAWS if draws is None else draws)
+        return risks.predict(question, params, draws is None, what, times, horizon, *more)
 
     @property
     def formulation(self) -> str:
@@ -433,8 +436,10 @@ class Fit:
             "rmst", "marker" and "marker among survivors", and for an event history "state", "time
             in state" and "count". A cause's "rmst" is the time lost to it.
         """
-        question = settings, subjects, self._draws(draws), landmark, times, kind
-        return contrasts.contrast(self.model._bound, *question).result(ci_prob, return_draws)
+        question = contrasts.Question(
+            self.model._bound, settings, subjects, self._draws(draws), landmark, times, kind
+        )
+        return contrasts.contrast(question).result(ci_prob, return_draws)
 
     @waiting("Averaging over subjects")
     def mediation(
@@ -453,8 +458,10 @@ class Fit:
 
         The first changes the setting in the markers alone, and the second then in the hazards.
         """
-        question = settings, subjects, self._draws(draws), landmark, times, kind
-        return contrasts.contrast(self.model._bound, *question, True).result(ci_prob, return_draws)
+        question = contrasts.Question(
+            self.model._bound, settings, subjects, self._draws(draws), landmark, times, kind
+        )
+        return contrasts.mediation(question).result(ci_prob, return_draws)
 
     @waiting("Averaging over draws")
     def random_effects(self, *, draws: int = 200) -> Table:
@@ -537,8 +544,8 @@ class Fit:
         events : DataFrame, optional
             As for `Study`. Without it, subjects have had none but those in their own rows.
         draws : int
-            The number of evenly spaced posterior draws: by default 2,000, or 200 for over 500
-            subjects (10, with an event history or a curved association). Random effects are
+            The number of evenly spaced posterior draws: by default 2,000. A large batch is
+            evaluated at some of those, and a regression gives the rest. Random effects are
             integrated by quadrature, so the answer is always the same.
         return_draws : bool
             Return an xarray with dims draw, subject, cause and time.
@@ -553,15 +560,7 @@ class Fit:
         question = landmarks.read_landmark_data(
             self.model._design, visits, subjects, landmark, events
         )
-        return risks.predict(
-            question,
-            self._draws_for(question, draws),
-            "risk",
-            times,
-            horizon,
-            ci_prob,
-            return_draws,
-        )
+        return self._predict(question, "risk", times, horizon, draws, ci_prob, return_draws)
 
     @waiting("Predicting states")
     def predict_state(
@@ -584,15 +583,7 @@ class Fit:
         question = landmarks.read_landmark_data(
             self.model._design, visits, subjects, landmark, events
         )
-        return risks.predict(
-            question,
-            self._draws_for(question, draws),
-            "state",
-            times,
-            horizon,
-            ci_prob,
-            return_draws,
-        )
+        return self._predict(question, "state", times, horizon, draws, ci_prob, return_draws)
 
     @waiting("Predicting counts")
     def predict_count(
@@ -615,15 +606,7 @@ class Fit:
         question = landmarks.read_landmark_data(
             self.model._design, visits, subjects, landmark, events
         )
-        return risks.predict(
-            question,
-            self._draws_for(question, draws),
-            "count",
-            times,
-            horizon,
-            ci_prob,
-            return_draws,
-        )
+        return self._predict(question, "count", times, horizon, draws, ci_prob, return_draws)
 
     @waiting("Predicting markers")
     def predict_marker(
@@ -666,8 +649,8 @@ class Fit:
         Under delayed entry, neither it nor the times may come before anyone was observed.
         """
         question, profiles = landmarks.profiles(self.model._design, covariates, landmark)
-        params, times = self._draws_for(question, draws), read_time_list(times)
-        return risks.predict(question, params, "risk", times, None, ci_prob, return_draws, profiles)
+        grid = read_time_list(times)
+        return self._predict(question, "risk", grid, None, draws, ci_prob, return_draws, profiles)
 
     @waiting("Predicting markers")
     def population_marker(
@@ -694,7 +677,8 @@ class Fit:
         ax: Any = None,
     ) -> Any:
         """Plot one subject's values and trajectory beside the risks, a row for each landmark."""
-        from .._report.plots import drawing_on, plot_prediction
+        from .._report.plots import axes
+        from .._report.plots import predictions as plots
 
         design, tables = (
             self.model._design,
@@ -719,8 +703,8 @@ class Fit:
             )
             for start in starts
         }
-        with drawing_on(ax):
-            return plot_prediction(whole, predictions)
+        with axes.drawing_on(ax):
+            return plots.prediction(whole, predictions)
 
     @waiting("Predicting and scoring risks")
     def score(
@@ -754,7 +738,7 @@ class Fit:
         """
         bound, params = self.model._bound, self._draws(draws)
         data = study_data(self.model.study if study is None else study, "Scoring needs outcomes")
-        records, weights = scores.censoring_records(bound.design, data, censoring), None
+        records, weights = scores.censoring_records(bound, data, censoring), None
         validation = "given study"
         if bound.has_study and data is bound.study:
             validation = "leave-one-out" if leave_out else "apparent"

@@ -134,10 +134,10 @@ class Study:
         `marker` is a column, or an expression such as "log(bili)". A panel draws at most
         `max_subjects`, and the median of them all.
         """
-        from .._report.plots import drawing_on, plot_study
+        from .._report.plots import axes, checks
 
-        with drawing_on(ax):
-            return plot_study(self._data, marker, max_subjects)
+        with axes.drawing_on(ax):
+            return checks.study(self._data, marker, max_subjects)
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -52,7 +52,7 @@ def cross_validate(
     ids, rng = model.study.ids, np.random.default_rng(random_seed)
     check_count("folds", folds, 2, len(ids))
     scores.windows(landmark, horizon)
-    records = scores.censoring_records(model._design, model._bound.study, censoring)
+    records = scores.censoring_records(model._bound, model._bound.study, censoring)
     order = np.lexsort([rng.random(len(ids)), model._bound.records.outcomes.cause])
     held_out = [ids[order[fold::folds]] for fold in range(folds)]
     options = [

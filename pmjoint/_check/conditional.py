@@ -128,4 +128,4 @@ def integrand(model: BoundModel, params: Floats, subject: Any, effect: str | Non
     frame = pd.DataFrame(
         columns | {"product": sum(columns.values())}, pd.Index(grid, name=labels[d])
     )
-    return Table.of(frame, "plot_integrand", subject=subject)
+    return Table.of(frame, "checks.integrand", subject=subject)

@@ -54,4 +54,6 @@ def integration_table(model: BoundModel, params: Floats, rules: list[Integration
             others = [replace(integration, random_seed=seed) for seed in range(_REPLICATES)]
             row["standard_error"] = np.std([evaluate(other).sum() for other in others], ddof=1)
         rows.append(row)
-    return Table.of(pd.DataFrame(rows, pd.Index(map(repr, rules), name="rule")), "plot_integration")
+    return Table.of(
+        pd.DataFrame(rows, pd.Index(map(repr, rules), name="rule")), "checks.integration"
+    )

@@ -31,7 +31,7 @@ class Scores(Table):
     def of_windows(
         cls, frame: pd.DataFrame, calibration: pd.DataFrame, windows: list[Window], z: float
     ) -> Self:
-        scores = cls.of(frame, "plot_calibration", calibration=calibration)
+        scores = cls.of(frame, "scores.calibration", calibration=calibration)
         scores._calibration, scores._windows, scores._z = calibration, windows, z
         return scores
 
@@ -81,7 +81,7 @@ class Scores(Table):
             frames.append(
                 pd.DataFrame(keys | {"predicted": near @ risk, "observed": near @ is_case})
             )
-        return Table.of(pd.concat(frames, ignore_index=True), "plot_calibration_curve")
+        return Table.of(pd.concat(frames, ignore_index=True), "scores.calibration_curve")
 
     def roc(self, cutoffs: Sequence[float] | None = None) -> Table:
         """Return the `sensitivity`, `specificity`, `ppv` and `npv` of calling risks above a cutoff.
@@ -99,7 +99,7 @@ class Scores(Table):
                 negative = np.where(at < risk.min(), np.nan, 1 - true - false)
                 rates |= {"ppv": true / (true + false), "npv": (controls - false) / negative}
             frames.append(pd.DataFrame(keys | {"cutoff": at} | rates))
-        return Table.of(pd.concat(frames, ignore_index=True), "plot_roc")
+        return Table.of(pd.concat(frames, ignore_index=True), "scores.roc")
 
     def net_benefit(self, thresholds: Sequence[float] | None = None) -> Table:
         """Return the `net_benefit` of treating risks above each threshold, and of `treat_all`."""
@@ -111,7 +111,7 @@ class Scores(Table):
             odds, share = at / (1 - at), weights @ is_case
             gains = {"net_benefit": true - false * odds, "treat_all": share - (1 - share) * odds}
             frames.append(pd.DataFrame(keys | {"threshold": at} | gains))
-        return Table.of(pd.concat(frames, ignore_index=True), "plot_net_benefit")
+        return Table.of(pd.concat(frames, ignore_index=True), "scores.net_benefit")
 
     def integrated_brier(self) -> pd.DataFrame:
         """Average the Brier score from each landmark to its last horizon, by trapezoids."""

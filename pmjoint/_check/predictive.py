@@ -44,6 +44,7 @@ class PredictiveCheck:
 
     curves: pd.DataFrame
     summary: pd.DataFrame
+    _clock: str
 
     @property
     def verdict(self) -> str:
@@ -56,10 +57,10 @@ class PredictiveCheck:
         return "The study looks like the simulated ones."
 
     def plot(self, ax: Any = None) -> Any:
-        from .._report.plots import drawing_on, plot_predictive
+        from .._report.plots import axes, checks
 
-        with drawing_on(ax):
-            return plot_predictive(self.curves, self.summary)
+        with axes.drawing_on(ax):
+            return checks.predictive(self.curves, self.summary, self._clock)
 
     def __repr__(self) -> str:
         return f"{self.verdict}\n{self.summary}"
@@ -136,7 +137,7 @@ def check(model: BoundModel, draws: Floats, seed: Seed) -> PredictiveCheck:
         for each in chain([records.outcomes], studies)
     ]
     curves |= {key: (grid, np.array([each[key] for each in found])) for key in found[0]}
-    return _compare(curves)
+    return _compare(curves, design.names.time)
 
 
 def _event_curves(
@@ -164,7 +165,7 @@ def _event_curves(
     return curves
 
 
-def _compare(curves: dict[tuple[str, str], tuple[Floats, Floats]]) -> PredictiveCheck:
+def _compare(curves: dict[tuple[str, str], tuple[Floats, Floats]], clock: str) -> PredictiveCheck:
     """Each curve's values have shape (1 + simulations, times), with the observed one first."""
     frames, p = {}, []
     for key, (time, values) in curves.items():
@@ -179,4 +180,4 @@ def _compare(curves: dict[tuple[str, str], tuple[Floats, Floats]]) -> Predictive
         {"p": p, "flagged": np.array(p) < 0.01},
         pd.MultiIndex.from_tuples(list(curves), names=names),
     )
-    return PredictiveCheck(pd.concat(frames, names=names).reset_index(), summary)
+    return PredictiveCheck(pd.concat(frames, names=names).reset_index(), summary, clock)

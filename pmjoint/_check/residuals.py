@@ -65,7 +65,7 @@ def _with_ids(posterior: Posterior, frame: pd.DataFrame) -> pd.DataFrame:
 
 def fitted(posterior: Posterior, draws: Floats) -> Table:
     return Table.of(
-        _with_ids(posterior, _marker_table(posterior, draws).drop(columns="sd")), "plot_fitted"
+        _with_ids(posterior, _marker_table(posterior, draws).drop(columns="sd")), "checks.fitted"
     )
 
 
@@ -75,7 +75,9 @@ def residuals(posterior: Posterior, kind: str, draws: Floats) -> Table:
         frame = _marker_table(posterior, draws)
         frame["residual"] /= frame.pop("sd").to_numpy()
         return Table.of(
-            _with_ids(posterior, frame.drop(columns="linear_predictor")), "plot_residuals"
+            _with_ids(posterior, frame.drop(columns="linear_predictor")),
+            "checks.residuals",
+            clock=posterior.model.design.names.time,
         )
     records, design = posterior.model.records, posterior.model.design
     design.require("hazards")
@@ -105,7 +107,7 @@ def residuals(posterior: Posterior, kind: str, draws: Floats) -> Table:
         typical = factors(draws.mean(axis=0)), np.zeros((len(subject), design.effects.q))
         return Table.of(
             _with_ids(posterior, frame),
-            "plot_martingale",
+            "checks.martingale",
             predictor=np.hstack([rows.predictor(*typical) for rows in midway]),
         )
     # Each draw's residuals are unit exponential under the model. Their posterior mean is not.
@@ -131,7 +133,7 @@ def residuals(posterior: Posterior, kind: str, draws: Floats) -> Table:
     ]
     return Table.of(
         _with_ids(posterior, frame.drop(columns="expected")),
-        "plot_cox_snell",
+        "checks.cox_snell",
         grids=grids,
         curves=np.array(curves),
     )

@@ -100,7 +100,7 @@ def predict(
     design, found = model.design, []
     design.require("hazards")
     outcomes = (
-        Records.of(design.for_cohort(study.cohort), study).outcomes
+        _records(model, study).outcomes
         if not design.graph.is_competing
         else design.outcomes(study.cohort, study.entry, study.end, {})
     )
@@ -170,10 +170,25 @@ def _by_hazard(design: Design, outcomes: Outcomes, every: Predictions) -> list[P
     return found
 
 
-def censoring_records(design: Design, study: StudyData, censoring: str) -> Records | None:
+def _records(model: BoundModel, study: StudyData) -> Records:
+    if model.has_study and study is model.study:
+        return model.records
+    return Records.of(model.design.for_cohort(study.cohort), study)
+
+
+def censoring_records(model: BoundModel, study: StudyData, censoring: str) -> Records | None:
     """Return what the model of censoring reads."""
     choose(dict.fromkeys(["cox", "kaplan-meier"]), censoring, "censoring")
-    return Records.of(design.for_cohort(study.cohort), study) if censoring == "cox" else None
+    return _records(model, study) if censoring == "cox" else None
+
+
+def _wilson(share: Floats, error: Floats, known: Floats, z: float) -> dict[str, Floats]:
+    """Return shares with Wilson's intervals. Where the error is 0, the `known` count is the n."""
+    with np.errstate(all="ignore"):
+        ratio = z**2 * np.where(error > 1e-12, error**2 / (share * (1 - share)), 1 / known)
+        margin = np.sqrt(ratio * share * (1 - share) + ratio**2 / 4)
+        lower, upper = ((share + ratio / 2 + side * margin) / (1 + ratio) for side in (-1, 1))
+    return {"observed": share, "lower": lower.clip(0, share), "upper": upper.clip(share, 1)}
 
 
 def score(
@@ -196,10 +211,9 @@ def score(
             scores.append(row | {"brier_null": estimate[k, 2], "validation": validation})
             risks = pd.Series(window.risk[:, k]).groupby(window.group[k])
             groups = risks.agg(subjects="size", predicted="mean")
-            found = {"observed": estimate, "lower": lower, "upper": upper}
-            calibration.append(
-                groups.assign(**keys, **{c: v[k, 3 + groups.index] for c, v in found.items()})
-            )
+            known = np.bincount(window.group[k], ~window.is_censored)[groups.index]
+            observed, errors = (each[k, 3 + groups.index] for each in (estimate, error))
+            calibration.append(groups.assign(**keys, **_wilson(observed, errors, known, z)))
     table = pd.concat(calibration).set_index(["cause", "landmark", "horizon"]).reset_index()
     frame = pd.DataFrame(scores).set_index("cause")
     return Scores.of_windows(frame, table, every, z)

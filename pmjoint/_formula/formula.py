@@ -124,7 +124,8 @@ class Formula:
         self._refuse_too_wide(self._least_columns(self._factor_values(frame, transforms)))
         learned = self.restore(self.state | {"transforms": transforms})
         # One row shows what the columns are.
-        spec = learned._materialise(frame.iloc[:1]).model_spec
+        row = frame.iloc[:1]
+        spec = learned._materialise(learned._factor_values(row), row).model_spec
         labels, special = [], []
         for part in spec.structure:
             factors = [factor.expr for factor in part.term.factors]
@@ -214,11 +215,13 @@ class Formula:
         """Return the design rows, shape (rows, columns). `ids` holds each row's id."""
         if not len(frame):
             return np.empty((0, len(self.terms if "labels" not in self.state else self.labels)))
-        matrix = self._materialise(frame)
-        values = np.asarray(matrix, float, order="F")
+        factors = self._factor_values(frame)
+        if (values := self._products(factors, len(frame))) is None:
+            values = np.asarray(self._materialise(factors, frame), float, order="F")
         bad = ~np.isfinite(values)
         if bad.any():
-            label = matrix.model_spec.column_names[bad.any(axis=0).argmax()]
+            labels = self._materialise(factors, frame).model_spec.column_names
+            label = labels[bad.any(axis=0).argmax()]
             advice = "A log needs values above 0. A value is never taken for a missed one."
             col.refuse(bad.any(axis=1), ids, f"{label!r} is not a finite number", advice)
         return values
@@ -260,9 +263,20 @@ class Formula:
             values[name] = np.full(len(frame), value) if np.isscalar(value) else value
         return values
 
-    def _materialise(self, frame: pd.DataFrame) -> Any:
+    def _products(self, values: dict[str, Any], rows: int) -> Floats | None:
+        """Multiply out terms of plain numbers, for which formulaic takes a millisecond a call."""
+        values, found = {"1": np.ones(rows)} | values, np.ones((len(self.terms), rows))
+        for column, term in zip(found, self.terms, strict=True):
+            for factor in term.factors:
+                value: Any = values.get(factor.expr)
+                if np.ndim(value) != 1 or getattr(value, "dtype", None) not in (float, int):
+                    return None
+                with np.errstate(all="ignore"):
+                    column *= np.asarray(value)
+        return found.T
+
+    def _materialise(self, values: dict[str, Any], frame: pd.DataFrame) -> Any:
         spec = ModelSpec(self.terms, na_action="ignore", output="numpy")
-        values = self._factor_values(frame)
         try:
             with np.errstate(all="ignore"):
                 matrix = spec.get_model_matrix(pd.DataFrame(index=frame.index), context=values)

@@ -58,7 +58,6 @@ class Blocks:
         # A model with no effects gets one that no row reads.
         self.effects, self.q = design.effects.q, max(design.effects.q, 1)
         self.count = -(-units // WIDTH)
-        self._outer = design.scale_effects
         self._covariance = design.effects.covariance_index(len(design.layout.rows))
         # Units with as many rows go together, so that little is padding.
         order = np.lexsort([np.arange(units), *counts[np.argsort(counts.var(axis=1))]])
@@ -67,6 +66,7 @@ class Blocks:
         self.ones = self.scatter(np.ones(units))
 
         varying, static = self._index(groups, kinds, tables, counts)
+        self._outer = design.scale_effects[: None if len(self._constants) else 0]
         depths = counts[:, self._unit].max(axis=2).T
         sizes = np.c_[depths * [len(columns) for columns in varying], [len(static)] * self.count]
         starts = (np.cumsum(sizes) - sizes.ravel()).reshape(sizes.shape)
@@ -129,7 +129,6 @@ class Blocks:
             )
             terms += split[0] + split[1]
         self._terms = np.array(terms, np.intp).reshape(-1, 5)
-        self._outer = self._outer if described and width else self._outer[:0]
         self._groups = np.array(described, np.intp).reshape(-1, PROGRAM + width)
         self._groups[:, COLUMNS] = [len(varying[t]) for t in self._groups[:, TABLE]]
         self._guided = self._groups.copy()

@@ -1,6 +1,6 @@
 """Compares two settings of covariates, and splits the difference by its path."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,53 +14,69 @@ from .._typing import Floats
 from .standardised import Curves, Setting, at_entry, read_settings, standardise
 
 
-def contrast(
-    model: BoundModel,
-    settings: Any,
-    subjects: Any,
-    draws: Floats,
-    landmark: Any,
-    times: Any,
-    kind: str,
-    is_split: bool = False,
-) -> Estimates:
-    choose(dict.fromkeys(["difference", "ratio", *["levels"] * (not is_split)]), kind, "kind")
-    design, grid = model.design, read_time_list(times)
-    if not pd.api.types.is_number(landmark) or not 0 <= landmark <= grid[0]:
-        raise SpecificationError(
-            "A contrast takes one number as its landmark, and times from then on."
-        )
-    (first, second), start = read_settings(design, settings), float(landmark)
-    if subjects is None:
-        subjects = at_entry(model.records)
+class Question(NamedTuple):
+    """The arguments of `Fit.contrast`."""
 
-    def under(hazards: dict[str, Any], markers: dict[str, Any]) -> Curves:
-        return standardise(design, subjects, Setting(hazards, markers), draws, start, grid)
+    model: BoundModel
+    settings: Any
+    subjects: Any
+    draws: Floats
+    landmark: Any
+    times: Any
+    kind: str
 
-    def compare(old: Curves, new: Curves) -> Curves:
+    def under(self, *pairs: tuple[int, int], with_markers: bool = True) -> list[Curves]:
+        """Standardise under each pair of settings, 0 or 1: the hazards', and the markers'."""
+        design, grid = self.model.design, read_time_list(self.times)
+        if not pd.api.types.is_number(self.landmark) or not 0 <= self.landmark <= grid[0]:
+            raise SpecificationError(
+                "A contrast takes one number as its landmark, and times from then on."
+            )
+        both, start = read_settings(design, self.settings), float(self.landmark)
+        subjects = at_entry(self.model.records) if self.subjects is None else self.subjects
+        settings = [Setting(both[hazards], both[markers]) for hazards, markers in pairs]
+        asked = self.draws, start, grid, with_markers
+        return spread(lambda setting: standardise(design, subjects, setting, *asked), settings)
+
+    def compare(self, old: Curves, new: Curves) -> Curves:
         with np.errstate(all="ignore"):
-            return {k: new[k] / old[k] if kind == "ratio" else new[k] - old[k] for k in old}
+            return {k: new[k] / old[k] if self.kind == "ratio" else new[k] - old[k] for k in old}
 
-    before, after = spread(lambda each: under(each, each), [first, second])
-    column, parts = None, {"": compare(before, after)}
-    if kind == "levels":
-        labels = (", ".join(map(str, each.values())) for each in (first, second))
-        column, parts = "setting", dict(zip(labels, (before, after), strict=True))
-    elif is_split:
-        design.require("markers")
-        design.require("hazards")
-        between = under(first, second)
-        column, parts = "part", {"total": parts[""]}
-        parts |= {"through markers": compare(before, between), "direct": compare(between, after)}
-    rows = [
-        (*key, part) for key in before for part in parts if not (is_split and "marker" in key[0])
-    ]
-    keys = pd.DataFrame(
-        [(*row, time) for row in rows for time in grid],
-        columns=["quantity", "name", column or "", "time"],
-    )
-    values = np.hstack([parts[part][quantity, name] for quantity, name, part in rows])
-    keys = keys if column else keys.drop(columns="")
-    return Estimates(
-        keys, values, "plot_contrast", {"kind": kind}, "median" if kind == "ratio" else "mean"
-    )
+    def answer(self, column: str | None, parts: dict[str, Curves]) -> Estimates:
+        """Tabulate the `parts`, whose names go in a `column` if there is one."""
+        rows = [(*key, part) for key in next(iter(parts.values())) for part in parts]
+        keys = pd.DataFrame(
+            [(*row, time) for row in rows for time in read_time_list(self.times)],
+            columns=["quantity", "name", column or "", "time"],
+        )
+        values = np.hstack([parts[part][quantity, name] for quantity, name, part in rows])
+        return Estimates(
+            keys if column else keys.drop(columns=""),
+            values,
+            "predictions.contrast",
+            {"kind": self.kind, "clock": self.model.design.names.time},
+            "median" if self.kind == "ratio" else "mean",
+        )
+
+
+def contrast(question: Question) -> Estimates:
+    choose(dict.fromkeys(["difference", "ratio", "levels"]), question.kind, "kind")
+    both = question.under((0, 0), (1, 1))
+    if question.kind != "levels":
+        return question.answer(None, {"": question.compare(*both)})
+    settings = read_settings(question.model.design, question.settings)
+    labels = (", ".join(map(str, each.values())) for each in settings)
+    return question.answer("setting", dict(zip(labels, both, strict=True)))
+
+
+def mediation(question: Question) -> Estimates:
+    choose(dict.fromkeys(["difference", "ratio"]), question.kind, "kind")
+    question.model.design.require("markers")
+    question.model.design.require("hazards")
+    before, between, after = question.under((0, 0), (0, 1), (1, 1), with_markers=False)
+    parts = {
+        "total": question.compare(before, after),
+        "through markers": question.compare(before, between),
+        "direct": question.compare(between, after),
+    }
+    return question.answer("part", parts)

@@ -10,23 +10,26 @@ import xarray as xr
 from .._data import columns as col
 from .._data.times import read_subject_times, read_time_list
 from .._errors import SpecificationError
+from .._inference.diagnostics import thinned
+from .._model.design import Design
 from .._model.records import Records
 from .._report.table import Table, summarise, with_keys
 from .._threads import spread
 from .._typing import Floats, Ints
 from . import competing, histories, landmarks
+from .regression import Regression
 
-_PICTURES = {"risk": "plot_risks", "state": "plot_states", "count": "plot_counts"}
-_MANY_DRAWS, _FEW_DRAWS = 2000, 200
-_MOST_SIMPLE, _MOST_OTHER = 500, 10  # subjects who get many draws
+DRAWS, _FEW_DRAWS = 2000, 200
+_MOST_SIMPLE, _MOST_OTHER = 500, 10  # subjects who are evaluated at every draw
 _MOST_IN_A_RUN = 256  # subjects with event histories, whose rows are many
 
 
-def default_draws(records: Records) -> int:
-    """Take enough for steady limits, unless the subjects are too many to wait for."""
-    is_simple = records.design.graph.is_competing and not records.design.has_curved_hazards
-    most = _MOST_SIMPLE if is_simple else _MOST_OTHER
-    return _MANY_DRAWS if len(records.cohort) <= most else _FEW_DRAWS
+def _is_simple(design: Design) -> bool:
+    return design.graph.is_competing and not design.has_curved_hazards
+
+
+def _most_subjects(design: Design) -> int:
+    return _MOST_SIMPLE if _is_simple(design) else _MOST_OTHER
 
 
 def forecast[T](
@@ -36,11 +39,12 @@ def forecast[T](
     what: str,
     reduce: Callable[[Ints, Floats], T],
     is_rough: bool = False,
+    subjects: Ints | None = None,
 ) -> list[T]:
     """Apply `reduce` to each run of subjects and its results (draws, subjects, columns, times).
 
     `times` has shape (subjects, times), and rises along each row. See `histories.columns`.
-    A rough result has a cheap rule, unchecked.
+    A rough result has a cheap rule, unchecked. The sorted `subjects` are by default all.
     """
     design, ids, count = (
         records.design,
@@ -55,8 +59,9 @@ def forecast[T](
     )
     landmarks.refuse_unobserved(design, records.outcomes.end, times)
     landmarks.refuse_stopped_clocks(design, records.outcomes.end, times)
-    runs = landmarks.runs(len(ids), len(draws), count * times.shape[1])
-    is_simple = design.graph.is_competing and not design.has_curved_hazards
+    chosen = np.arange(len(ids)) if subjects is None else subjects
+    runs = [chosen[run] for run in landmarks.runs(len(chosen), len(draws), count * times.shape[1])]
+    is_simple = _is_simple(design)
     if is_simple:
         forecasters = [
             competing.forecaster(each, draws, times, is_rough) for each in records.classes
@@ -82,20 +87,59 @@ def forecast[T](
     return spread(results, runs)
 
 
+def _summaries(
+    records: Records,
+    draws: Floats,
+    times: Floats,
+    what: str,
+    ci_prob: float,
+    subjects: Ints | None = None,
+) -> pd.DataFrame:
+    def reduce(_: Ints, values: Floats) -> pd.DataFrame:
+        return pd.DataFrame(summarise(values, ci_prob))
+
+    parts = forecast(records, draws, times, what, reduce, subjects=subjects)
+    return pd.concat(parts, ignore_index=True)
+
+
+def _regressed(
+    records: Records, draws: Floats, times: Floats, what: str, ci_prob: float
+) -> pd.DataFrame:
+    """As `_summaries`, by regression. Subjects whom that fits badly get real draws instead."""
+    regression = Regression(draws)
+    if not regression.is_worth_it:
+        return _summaries(records, draws, times, what, ci_prob)
+
+    def reduce(_: Ints, values: Floats) -> pd.DataFrame:
+        return pd.DataFrame(regression.summarise(values, ci_prob, what == "count"))
+
+    parts = forecast(records, draws[regression.chosen], times, what, reduce)
+    frame = pd.concat(parts, ignore_index=True)
+    is_off = frame.pop("is_off").to_numpy().reshape(len(times), -1)
+    if len(off := np.flatnonzero(is_off.any(axis=1))):
+        count = max(len(draws) * _most_subjects(records.design) // len(off), _FEW_DRAWS)
+        rows = np.repeat(is_off.any(axis=1), is_off.shape[1])
+        again = _summaries(records, thinned(draws, count), times, what, ci_prob, off)
+        frame.loc[rows] = again.to_numpy()
+    return frame
+
+
 def _table(
-    records: Records, keys: pd.DataFrame, draws: Floats, times: Floats, what: str, ci_prob: float
+    records: Records,
+    keys: pd.DataFrame,
+    frame: pd.DataFrame,
+    times: Floats,
+    what: str,
+    ci_prob: float,
 ) -> Table:
-    """Tabulate the results. `keys` has a row for each subject, which says who it is."""
-    parts = forecast(records, draws, times, what, lambda _, x: pd.DataFrame(summarise(x, ci_prob)))
+    """Label the results. `keys` has a row for each subject, which says who it is."""
     names = pd.Index(list(histories.columns(records.design, what)))
     each = names.repeat(times.shape[1])
-    frame = pd.concat(parts, ignore_index=True)
     frame.insert(0, _dimension(what), each.take(np.tile(np.arange(len(each)), len(keys))))
     frame.insert(1, "time", np.repeat(times, len(names), axis=0).ravel())
     table = with_keys(keys, np.repeat(np.arange(len(keys)), len(each)), frame)
-    return Table.of(
-        table, _PICTURES[what], keys=list(table.columns[: keys.shape[1]]), ci_prob=ci_prob
-    )
+    extras = {"keys": list(table.columns[: keys.shape[1]]), "clock": records.design.names.time}
+    return Table.of(table, f"predictions.{what}s", ci_prob=ci_prob, **extras)
 
 
 def _dimension(what: str) -> str:
@@ -110,6 +154,7 @@ def _for_everyone(records: Records, times: Any) -> Floats:
 def predict(
     records: Records,
     draws: Floats,
+    may_economise: bool,
     what: str,
     times: Any,
     horizon: Any,
@@ -117,7 +162,10 @@ def predict(
     return_draws: bool,
     keys: pd.DataFrame | None = None,
 ) -> Any:
-    """`keys` has a row for each subject, which says who it is: by default, its id."""
+    """`keys` has a row for each subject, which says who it is: by default, its id.
+
+    If it `may_economise`, a large batch is evaluated at only some of the draws.
+    """
     if (times is None) == (horizon is None):
         raise SpecificationError("Give `times` for everyone, or one `horizon` for each subject.")
     if isinstance(times, str) or (
@@ -128,9 +176,13 @@ def predict(
         grid = _for_everyone(records, times)
     else:
         grid = read_subject_times(records.cohort, horizon, "horizon")[:, None]
+    is_large = may_economise and len(records.cohort) > _most_subjects(records.design)
     if not return_draws:
         keys = records.cohort.ids.to_frame() if keys is None else keys
-        return _table(records, keys, draws, grid, what, ci_prob)
+        summaries = _regressed if is_large else _summaries
+        results = summaries(records, draws, grid, what, ci_prob)
+        return _table(records, keys, results, grid, what, ci_prob)
+    draws = thinned(draws, _FEW_DRAWS) if is_large else draws
     names, dimension = list(histories.columns(records.design, what)), _dimension(what)
     landmarks.refuse_too_many_draws(len(draws) * grid.size * len(names))
     coords: dict[str, Any] = {"subject": records.cohort.ids.to_numpy(), dimension: names}

@@ -1,7 +1,8 @@
 """Population curves under given settings of covariates, averaged over subjects and their effects.
 
-A few subjects are evaluated roughly at every draw, and all of them at some draws. The two
-averages differ nearly linearly in the parameters, so a regression gives the other draws.
+A few subjects are evaluated roughly at every draw, and many at some draws. The two averages
+differ nearly linearly in the parameters, so a regression gives the other draws. At the draws'
+mean, the rough rules' error and the subjects left out are then measured, and put right.
 """
 
 from collections.abc import Callable, Mapping
@@ -23,11 +24,13 @@ from .._quadrature.nodes import shared_by_lanes
 from .._quadrature.rules import pointwise_rule, rule_sequence
 from .._typing import Floats, Ints
 from . import histories, landmarks, risks, trajectories
+from .regression import Regression
 
 SURVIVORS = "marker among survivors"
 _LANDMARK = "(landmark)"  # a column
 _FEW = 16  # subjects, which fill the kernel's lanes once
-_DRAWS_A_PARAMETER, _LEAST_DRAWS = 2, 30  # at which all subjects are evaluated; these are added
+_MANY, _CHECKED = 2048, 96  # subjects
+_ROUGH = 0.003  # the error in a probability past which rough rules will not do for the many
 _STEPS = 6  # of the integral of a risk, besides those at bends and at the times asked for
 _GAUSS = 0.5 + np.array([-0.5, 0.5]) / np.sqrt(3)  # the nodes in each
 _SHARP = 4  # time nodes, at which breaks are only where a hazard jumps or bends
@@ -76,7 +79,13 @@ def read_settings(design: Design, settings: Any) -> list[dict[str, Any]]:
 
 
 def standardise(
-    design: Design, subjects: Any, setting: Setting, draws: Floats, landmark: float, times: Floats
+    design: Design,
+    subjects: Any,
+    setting: Setting,
+    draws: Floats,
+    landmark: float,
+    times: Floats,
+    with_markers: bool,
 ) -> Curves:
     """Average over `subjects`, each taken to be event-free at the landmark."""
     frame = col.tidy(subjects, "subjects")
@@ -100,73 +109,111 @@ def standardise(
         def read(rows: Ints, at: Floats) -> Records:
             return _records(design, own.iloc[rows], setting, landmark, at)
 
-        return _curves(read, weights / weights.sum(), params, landmark, times, is_rough)
+        records = read(np.arange(len(own)), np.full(len(own), landmark))
+        shares = weights / weights.sum()
+        found, free = _event_curves(records, shares, params, landmark, times, is_rough)
+        if with_markers:
+            found |= _marker_curves(records, read, shares, free, params, times, is_rough)
+        return found
 
-    everyone, least = np.arange(len(counts)), _LEAST_DRAWS + _DRAWS_A_PARAMETER * draws.shape[1]
-    if len(draws) <= 2 * least:
-        return curves(everyone, counts, draws, False)
-    few = np.searchsorted(counts.cumsum(), (np.arange(_FEW) + 0.5) / _FEW * counts.sum())
-    exact = np.linspace(0, len(draws) - 1, least).astype(np.intp)
-    rough = curves(*np.unique(few, return_counts=True), draws, True)
-    fine = curves(everyone, counts, draws[exact], False)
-    return {key: _regress(rough[key], fine[key], exact, draws, key[0]) for key in fine}
+    everyone, regression = (np.arange(len(counts)), counts), Regression(draws)
+    if not regression.is_worth_it:
+        return curves(*everyone, draws, False)
+    many, checked = (
+        _spread_over(counts, size) if len(counts) > size else everyone for size in (_MANY, _CHECKED)
+    )
+    centre, some = draws.mean(axis=0, keepdims=True), draws[regression.chosen]
+    steps = [(curves(*checked, centre, True), curves(*checked, centre, False))]
+    rough = curves(*_spread_over(counts, _FEW), draws, True)
+    is_rough = not any(_is_off(k[0], rough[k], steps[0][0][k] - steps[0][1][k]) for k in rough)
+    middle, steps = curves(*many, some, is_rough), steps if is_rough else []
+    if many is not everyone:
+        steps.append((curves(*many, centre, True), curves(*everyone, centre, True)))
+    found = {}
+    for key, values in rough.items():
+        ends = np.reshape([[old[key], new[key]] for old, new in steps], (-1, 2, len(times)))
+        found[key] = _carry(regression, values, middle[key], ends, key[0])
+    return found
 
 
-def _regress(rough: Floats, fine: Floats, exact: Ints, draws: Floats, quantity: str) -> Floats:
-    """Predict `fine`, which is known at the draws `exact`, from `rough` and the parameters."""
-    found, sd = np.empty(rough.shape), draws.std(axis=0)
-    scores = (draws - draws.mean(axis=0))[:, sd > 0] / sd[sd > 0]
-    for j, (x, y) in enumerate(zip(rough.T, fine.T, strict=True)):
+def _spread_over(counts: Ints, size: int) -> tuple[Ints, Ints]:
+    """Pick evenly among profiles that have these counts. Return the picks, and their counts."""
+    picks = np.searchsorted(counts.cumsum(), (np.arange(size) + 0.5) / size * counts.sum())
+    return np.unique(picks, return_counts=True)
+
+
+def _is_off(quantity: str, rough: Floats, error: Floats) -> bool:
+    """Say if `rough` draws have too large an error at the centre to be mended by moving them."""
+    allowed = _ROUGH if quantity in ("risk", "state") else 0.3 * rough.std(axis=0) + 1e-9
+    is_area = quantity in ("rmst", "time in state")  # whose rule is coarse by design
+    return not is_area and bool((np.abs(error) > allowed).any())
+
+
+def _carry(
+    regression: Regression, rough: Floats, middle: Floats, ends: Floats, quantity: str
+) -> Floats:
+    """Predict `middle` at every draw from `rough`, and move it by each pair of `ends`."""
+    found = np.empty(rough.shape)
+    for j in range(rough.shape[1]):
+        parts = rough[:, j], middle[:, j], ends[..., j]
         # On the log scale, a rare event's risk keeps its skew and its sign.
-        is_positive = "marker" not in quantity and min(x.min(), y.min()) > 0
-        x, y = (np.log(x), np.log(y)) if is_positive else (x, y)
-        columns = np.c_[np.ones(len(x)), (x - x.mean()) / (x.std() or 1), scores]
-        difference = columns @ np.linalg.lstsq(columns[exact], y - x[exact], rcond=1e-6)[0]
-        found[:, j] = np.exp(x + difference) if is_positive else x + difference
-    found[exact] = fine
+        is_positive = "marker" not in quantity and all((each > 0).all() for each in parts)
+        x, y, pairs = map(np.log, parts) if is_positive else parts
+        moved = regression.adjust(x, y) + np.diff(pairs).sum()
+        found[:, j] = np.exp(moved) if is_positive else moved
     return found
 
 
 def _records(
     design: Design, frame: pd.DataFrame, setting: Setting, entry: float, landmark: Floats
 ) -> Records:
-    records, others = (
-        landmarks.profiles(design, frame.assign(**values, **{_LANDMARK: landmark}), _LANDMARK)[0]
-        for values in setting
-    )
+    def read(values: Mapping[str, Any]) -> Records:
+        profiles = frame.assign(**values, **{_LANDMARK: landmark})
+        return landmarks.profiles(design, profiles, _LANDMARK)[0]
+
+    records = read(setting.hazards)
     cohort = records.cohort
     if setting.markers != setting.hazards:
-        cohort = replace(cohort, for_markers=others.cohort)
+        cohort = replace(cohort, for_markers=read(setting.markers).cohort)
     outcomes = records.outcomes
     if design.clock.population == "entrants" and design.clock.is_delayed:
         outcomes = outcomes._replace(entry=np.full(len(frame), entry))
     return replace(records, cohort=cohort, outcomes=outcomes)
 
 
-def _curves(
-    read: Callable[[Ints, Floats], Records],
+def _time_grid(
+    records: Records, landmark: float, times: Floats, is_rough: bool
+) -> tuple[Floats, Floats]:
+    """Return a grid that holds `times`, and the weights (grid, times) that integrate up to each."""
+    # Steps that are even in the root of the time follow a hazard that is steep at first.
+    steps = landmark + (times[-1] - landmark) * np.linspace(0, 1, _STEPS, endpoint=False) ** 2
+    if is_rough:
+        grid = np.union1d(steps, times)
+        halves = np.diff(grid)[:, None] / 2 * (grid[1:, None] <= times)
+        return grid, np.pad(halves, ((0, 1), (0, 0))) + np.pad(halves, ((1, 0), (0, 0)))
+    breaks = records.breaks(_SHARP)
+    own = np.unique(breaks.time)  # if they are many, their mean is smooth
+    bends = np.r_[breaks.common, breaks.knots, own if len(own) <= _STEPS else []]
+    edges = np.unique(np.r_[steps, times, np.clip(bends, landmark, times[-1])])
+    nodes = (edges[:-1, None] + np.diff(edges)[:, None] * _GAUSS).ravel()
+    grid = np.union1d(times, nodes)
+    weights = np.bincount(np.searchsorted(grid, nodes), np.repeat(np.diff(edges) / 2, 2), len(grid))
+    return grid, weights[:, None] * (grid[:, None] < times)
+
+
+def _event_curves(
+    records: Records,
     weights: Floats,
     draws: Floats,
     landmark: float,
     times: Floats,
     is_rough: bool,
-) -> Curves:
-    """`read` gives the records of some of the subjects, each at a landmark."""
-    everyone = np.arange(len(weights))
-    records = read(everyone, np.full(len(weights), landmark))
+) -> tuple[Curves, Floats]:
+    """Also return the probabilities of being event-free, shape (draws, subjects, times)."""
     found: Curves = {}
     design = records.design
-    # Steps that are even in the root of the time follow a hazard that is steep at first.
-    steps = landmark + (times[-1] - landmark) * np.linspace(0, 1, _STEPS, endpoint=False) ** 2
-    breaks = records.breaks(_SHARP)
-    own = np.unique(breaks.time)  # if they are many, their mean is smooth
-    bends = np.r_[breaks.common, breaks.knots, own if len(own) <= _STEPS else []]
-    bends = np.clip(bends, landmark, times[-1])
-    edges = np.unique(np.r_[steps, times, bends])
-    inside = edges[:-1, None] + np.diff(edges)[:, None] * _GAUSS
-    grid, index = np.unique(np.r_[times, inside.ravel()], return_inverse=True)
-    asked, nodes = index[: len(times)], index[len(times) :]
-    widths = np.repeat(np.diff(edges) / 2, 2)[:, None] * (grid[nodes, None] < times)
+    grid, widths = _time_grid(records, landmark, times, is_rough)
+    asked = np.searchsorted(grid, times)
     has = design.graph.is_recurrent[design.graph.kind]
     wanted = {"risk": not has.all(), "state": not design.graph.is_competing, "count": has.any()}
     free = np.ones((len(draws), len(weights), len(times)))
@@ -179,9 +226,23 @@ def _curves(
         if what == "risk":
             free = values[:, :, names.index(FIRST_STATE)][..., asked]
         if what != "count":
-            areas = mean[..., nodes] @ widths
+            areas = mean @ widths
             label = "rmst" if what == "risk" else "time in state"
             found |= {(label, name): each for name, each in zip(names, areas, strict=True)}
+    return found, free
+
+
+def _marker_curves(
+    records: Records,
+    read: Callable[[Ints, Floats], Records],
+    weights: Floats,
+    free: Floats,
+    draws: Floats,
+    times: Floats,
+    is_rough: bool,
+) -> Curves:
+    """`read` gives the records of some of the subjects, each at a landmark."""
+    design, everyone, found = records.design, np.arange(len(weights)), {}
     for name, means in trajectories.population_means(records, draws, times).items():
         found["marker", name] = np.einsum("dst,s->dt", means, weights)
     if design.markers and design.causes and design.graph.is_competing:

@@ -130,7 +130,8 @@ def predict(records: Records, draws: Floats, times: Any, ci_prob: float, return_
         return xr.DataArray(means, coords, ("draw", *coords), "mean")
     frame = pd.concat(spread(follow, runs))
     table = with_keys(cohort.ids.to_frame(), frame.index.to_numpy(), frame)
-    return Table.of(table, "plot_trajectories", keys=list(table.columns[:1]), ci_prob=ci_prob)
+    extras = {"keys": list(table.columns[:1]), "clock": design.names.time}
+    return Table.of(table, "predictions.trajectories", ci_prob=ci_prob, **extras)
 
 
 def marginal_mean(design: Design, marker: MarkerModel, rows: list[Rows], params: Floats) -> Floats:
@@ -183,5 +184,5 @@ def population(design: Design, covariates: Any, draws: Floats, times: Any) -> Es
     rows = index.to_frame(False, ["marker", "row", "time"])
     keys = with_keys(profiles, rows.pop("row").to_numpy(), rows.assign(mean=0, lower=0, upper=0))
     values = np.hstack([each.reshape(len(draws), -1) for each in means.values()])
-    extras = {"keys": list(keys.columns[: profiles.shape[1]])}
-    return Estimates(keys.iloc[:, :-3], values, "plot_trajectories", extras)
+    extras = {"keys": list(keys.columns[: profiles.shape[1]]), "clock": design.names.time}
+    return Estimates(keys.iloc[:, :-3], values, "predictions.trajectories", extras)

@@ -10,6 +10,7 @@ from .._simd.lanes import WIDTH, aligned
 from .._typing import Floats
 
 
+@lru_cache(maxsize=64)
 def gauss_hermite(nodes: tuple[int, ...]) -> tuple[Floats, Floats]:
     """Return a tensor grid, shape (points, len(nodes)), and its log weights."""
     axes = [np.polynomial.hermite_e.hermegauss(n) for n in nodes]

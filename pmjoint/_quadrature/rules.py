@@ -183,7 +183,7 @@ def rough_rule(rank: int) -> Integration:
     """Return a cheap rule that follows a population's risk smoothly as the parameters move."""
     if rank > GRID_DIRECTIONS:
         return QuasiMonteCarlo(128, time_nodes=4)
-    return GaussHermite((13, 3, 2, 2)[: max(rank, 1)], time_nodes=4)
+    return GaussHermite((21, 2, 2, 2)[: max(rank, 1)], time_nodes=4)
 
 
 def history_rules(rank: int) -> tuple[Integration, Integration]:

@@ -102,4 +102,4 @@ def hazard_ratio_curve(
         pd.concat(frames, ignore_index=True),
         {"label": association, "reference": points[0]},
     )
-    return Estimates(keys, np.hstack(parts), "plot_association", extras, "median")
+    return Estimates(keys, np.hstack(parts), "estimates.association", extras, "median")

@@ -52,7 +52,12 @@ def hazard_ratios(posterior: Posterior, per: Any) -> Estimates:
     with np.errstate(over="ignore"):
         ratios = np.exp(draws * steps)
     return Estimates(
-        pd.DataFrame({"per": steps}, index), ratios, "plot_hazard_ratios", {}, "median", ("per",)
+        pd.DataFrame({"per": steps}, index),
+        ratios,
+        "estimates.hazard_ratios",
+        {},
+        "median",
+        ("per",),
     )
 
 
@@ -69,8 +74,14 @@ def baseline_hazard(posterior: Posterior, times: Any, typical: bool) -> Estimate
         keys = {"cause": cause.name, "stratum": strata, "time": np.tile(time, len(cause.strata))}
         frames.append(pd.DataFrame(keys))
     frame = pd.concat(frames, ignore_index=True).dropna(axis=1, how="all")
+    clocks = {
+        name: design.names.time + " since the last event" * (cause.spec.clock == "gap")
+        for name, cause in design.causes.items()
+    }
     # Far from the data, the mean can lie outside the interval.
-    return Estimates(frame, np.exp(np.hstack(parts)), "plot_baselines", {}, "median")
+    return Estimates(
+        frame, np.exp(np.hstack(parts)), "estimates.baselines", {"clocks": clocks}, "median"
+    )
 
 
 def average(function: Callable[[Floats, np.random.Generator], Floats], draws: Floats) -> Floats:
@@ -99,7 +110,7 @@ def random_effects(posterior: Posterior, draws: Floats, values: Floats | None) -
         sd = np.sqrt(average(lambda p, rng: (sampler.draw(p, rng) - mean) ** 2, draws))
     labels, ids = posterior.model.design.effects.labels, posterior.model.study.ids
     columns = pd.MultiIndex.from_product([["mean", "sd"], labels], names=[None, "effect"])
-    return Table.of(pd.DataFrame(np.hstack([mean, sd]), ids, columns), "plot_effects")
+    return Table.of(pd.DataFrame(np.hstack([mean, sd]), ids, columns), "estimates.effects")
 
 
 def over_classes(

@@ -1,5 +1,6 @@
 """The frame that results come in, and the intervals in it."""
 
+from pkgutil import resolve_name
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -39,11 +40,12 @@ class _Plotter(pd.plotting.PlotAccessor):
     def __call__(self, *args: Any, **options: Any) -> Any:
         if args or options.keys() - {"ax"}:
             return super().__call__(*args, **options)
-        from . import plots  # matplotlib is slow to import
+        from .plots.axes import drawing_on  # matplotlib is slow to import
 
         table = self._table
-        with plots.drawing_on(options.get("ax")):
-            return getattr(plots, table._picture)(pd.DataFrame(table), **table._extras)
+        draw = resolve_name(f"{__package__}.plots.{table._picture}")
+        with drawing_on(options.get("ax")):
+            return draw(pd.DataFrame(table), **table._extras)
 
 
 def with_keys(keys: pd.DataFrame, rows: Ints, results: pd.DataFrame) -> pd.DataFrame:

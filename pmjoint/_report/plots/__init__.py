@@ -1,0 +1,1 @@
+"""Every picture. Each function returns a matplotlib figure."""

@@ -1,0 +1,98 @@
+"""Plots of predicted risks, states, markers and contrasts."""
+
+from typing import Any
+
+import pandas as pd
+from matplotlib.lines import Line2D
+
+from ..._model.graph import FIRST_STATE
+from ..._model.records import Records
+from .axes import add_legend, as_text, draw_band, draw_curves, make_grid, titled_panels
+
+_MOST_PANELS = 6
+
+
+def risks(frame: pd.DataFrame, keys: list[Any], ci_prob: float, clock: str) -> Any:
+    for ax in draw_curves(frame, "cause", keys, ci_prob, clock, ylabel="probability"):
+        low, high = ax.get_ylim()
+        ax.set_ylim((max(low, 0), 1) if ax.get_title() == FIRST_STATE else (0, min(high, 1)))
+    return ax.figure
+
+
+def counts(frame: pd.DataFrame, keys: list[Any], ci_prob: float, clock: str) -> Any:
+    for ax in draw_curves(frame, "cause", keys, ci_prob, clock, ylabel="mean cumulative count"):
+        ax.set_ylim(bottom=0)
+    return ax.figure
+
+
+def contrast(frame: pd.DataFrame, kind: str, ci_prob: float, clock: str) -> Any:
+    keys = [key for key in ("setting", "part") if key in frame]
+    label, centre = "mean" if kind == "levels" else kind, "median" if kind == "ratio" else "mean"
+    for ax in draw_curves(frame, ["quantity", "name"], keys, ci_prob, clock, centre, ylabel=label):
+        if kind != "levels":
+            ax.axhline(float(kind == "ratio"), color="grey", lw=1)
+    return ax.figure
+
+
+def states(frame: pd.DataFrame, keys: list[Any], ci_prob: float, clock: str) -> Any:
+    """Stack the probabilities, in a panel for each of the first few subjects."""
+    subjects = frame[keys[0]].unique()
+    for ax, rows in titled_panels(
+        frame[frame[keys[0]].isin(subjects[:_MOST_PANELS])], keys[0], sharey=True
+    ):
+        table = rows.pivot(index="time", columns="state", values="mean")[rows["state"].unique()]
+        labels = [as_text(state) for state in table]
+        if len(table) > 1:
+            ax.stackplot(table.index, table.T, labels=labels, alpha=0.85)
+            ax.margins(x=0)
+        else:
+            for label, height, top in zip(
+                labels, table.iloc[0], table.iloc[0].cumsum(), strict=True
+            ):
+                ax.bar(f"{table.index[0]:g}", height, bottom=top - height, label=label, alpha=0.85)
+        ax.set(xlabel=as_text(clock), ylabel="probability", ylim=(0, 1))
+        ax.set_title(f"{as_text(keys[0])} {ax.get_title()}", fontsize="medium")
+    title = f"first {_MOST_PANELS} of {len(subjects):,}" if len(subjects) > _MOST_PANELS else None
+    return add_legend(ax, title=title, reverse=True)
+
+
+def trajectories(frame: pd.DataFrame, keys: list[Any], ci_prob: float, clock: str) -> Any:
+    return draw_curves(frame, "marker", keys, ci_prob, clock, ylabel="mean")[0].figure
+
+
+def prediction(whole: Records, predictions: dict[float, tuple[pd.DataFrame, pd.DataFrame]]) -> Any:
+    """`whole` is one subject's records, and `predictions` its risks and paths by landmark.
+
+    Where every hazard is recurrent, the risks are counts.
+    """
+    design, columns = whole.design, len(whole.design.markers) + 1
+    _, axes = make_grid(columns * len(predictions), columns, 2.5, sharex=True, sharey="col")
+    for row, (start, (risks, paths)) in zip(
+        axes.reshape(-1, columns), predictions.items(), strict=True
+    ):
+        for ax, (name, path) in zip(row, paths.groupby("marker", sort=False), strict=False):
+            draw_band(ax, path, color="dimgrey")
+            values = whole.values[str(name)]
+            seen = values.time <= start
+            ax.plot(values.time[seen], values.y[seen], "o", color="k", ms=4)
+            ax.plot(values.time[~seen], values.y[~seen], "o", color="darkgrey", mfc="none", ms=4)
+            ax.set_ylabel(as_text(design.markers[str(name)].response))
+        for cause, curve in risks[risks["cause"].isin(design.causes)].groupby("cause", sort=False):
+            draw_band(row[-1], curve, cause)
+        if design.graph.is_recurrent.all():
+            row[-1].set(ylabel="mean cumulative count")
+        else:
+            top = max(
+                r["upper"][r["cause"].isin(design.causes)].max() for r, _ in predictions.values()
+            )
+            row[-1].set(ylim=(0, min(1.05 * top, 1) or 1), ylabel="cumulative incidence")
+        for ax in row:
+            ax.axvline(start, color="k", ls=":", lw=1)
+    for ax in axes[-columns:]:
+        ax.set_xlabel(as_text(design.names.time))
+    points = [
+        Line2D([], [], ls="", marker="o", ms=4, color="k", label="value used"),
+        Line2D([], [], ls="", marker="o", ms=4, color="darkgrey", mfc="none", label="later value"),
+    ]
+    landmark = Line2D([], [], color="k", ls=":", lw=1, label="landmark")
+    return add_legend(axes[-1], 0.95, [*points * bool(design.markers), landmark])
