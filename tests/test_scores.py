@@ -16,7 +16,7 @@ from .studies import LINE, QUIET, SIMULATED, TRUTH, WEIBULL, by_hand, fixed
 def scored(risk, end, cause, horizon):
     names, ids = ("dead", "transplanted")[: risk.shape[1]], np.arange(len(end))
     risk = np.c_[risk, np.zeros((len(end), 2 - risk.shape[1]))]
-    each = Predictions(0.0, horizon, names, end, cause, risk, ids, 0 * end, 0 * end + horizon)
+    each = Predictions(0.0, horizon, names, end, cause, risk, risk, ids, 0 * end, 0 * end + horizon)
     return scores.score([each], None, "given", 0.95)
 
 
@@ -90,17 +90,18 @@ def test_cross_validation_scores_each_subject_once(validated, marginal):
     assert len(integrate.signatures) == 1
 
 
-def test_a_fold_never_sees_the_subjects_that_it_predicts(competing, monkeypatch):
-    predict, seen = scores.predict, []
+def test_no_subject_is_scored_by_a_fold_that_saw_it(competing, validated, monkeypatch):
+    predict = scores.predict
 
-    def spy(model, draws, study, *window):
-        seen.append((set(model.study.ids), set(study.ids)))
-        return predict(model, draws, study, *window)
+    def spoilt(model, *arguments):
+        found = predict(model, *arguments)
+        for each in found:
+            each.risk[np.isin(each.ids, model.study.ids)] = 1
+        return found
 
-    monkeypatch.setattr(scores, "predict", spy)
-    pj.cross_validate(competing, **OPTIONS)
-    assert all(not trained & held and len(trained | held) == 312 for trained, held in seen)
-    assert sum(len(held) for _, held in seen) == 312
+    monkeypatch.setattr(scores, "predict", spoilt)
+    found = pj.cross_validate(competing, **OPTIONS)
+    assert found["brier"].tolist() == pytest.approx(validated["brier"].tolist())
 
 
 def test_folds_run_on_a_dask_cluster(competing, validated):
@@ -234,3 +235,20 @@ def test_a_subject_censored_at_the_horizon_is_a_control_however_long_others_are_
     end[np.argmin(case)] = 5.01
     found = scored(risk, end, np.where(case, 0, -1), 5.0)
     assert found["brier"].item() == pytest.approx(np.mean((case - risk[:, 0]) ** 2))
+
+
+@pytest.mark.parametrize("folds", [None, 5])
+def test_holding_subjects_out_does_not_sort_tied_risks_by_outcome(folds):
+    rng = np.random.default_rng(0)
+    x = rng.integers(2, size=600)
+    end = rng.exponential(10 / (1 + x))
+    table = pd.DataFrame({"id": range(600), "x": x, "end": end, "status": "a"})
+    study = pj.Study(None, table, id="id", time="t", follow_up="end", status="status", censored="c")
+    model, window = pj.JointModel(study, {}, {"a": pj.Hazard("x", "constant")}), {"landmark": 0}
+    if folds:
+        scores = pj.cross_validate(model, **window, horizon=3, folds=folds)
+    else:
+        scores = model.fit(**QUIET).score(**window, horizon=3)
+    assert scores["auc"].item() == pytest.approx((1 + x[end < 3].mean() - x[end > 3].mean()) / 2)
+    shares = [np.mean(end[x == arm] < 3) for arm in (0, 1)]
+    assert scores.calibration["observed"].tolist() == pytest.approx(shares)

@@ -14,7 +14,7 @@ from .._storage import encoding
 from .._typing import Floats
 from .fit import Fit
 
-_MIXED = 2000  # draws
+_MIXED, _FEWEST = 2000, 50  # draws
 
 
 class Combination:
@@ -39,10 +39,16 @@ class Combination:
     def _mixed(self, method: str, *arguments: Any, **options: Any) -> Any:
         return_draws, ci_prob = options.pop("return_draws", False), options.get("ci_prob", 0.95)
         calls = [getattr(fit, method) for fit in self.fits.values()]
-        parts = [call(*arguments, **options, return_draws=True) for call in calls]
+        counts = np.diff(np.round(np.r_[0, self.weights.cumsum()] * _MIXED)).astype(int)
+        # Unless told how many, a fit would return few draws for a large batch of subjects.
+        is_batch = method.startswith("predict") or method == "population_risk"
+        shares = [{"draws": max(int(n), _FEWEST)} if is_batch else {} for n in counts]
+        parts = [
+            call(*arguments, **share | options, return_draws=True)
+            for call, share in zip(calls, shares, strict=True)
+        ]
         if not all(part.coords.equals(parts[0].coords) for part in parts):
             raise SpecificationError("The fits must have the same causes, markers and terms.")
-        counts = np.diff(np.round(np.r_[0, self.weights.cumsum()] * _MIXED)).astype(int)
         mixed = parts[0].isel(draw=np.zeros(_MIXED, int)).copy()
         mixed[...] = np.concatenate(
             [
@@ -52,7 +58,11 @@ class Combination:
         )
         if return_draws:
             return mixed
-        table, found = calls[0](*arguments, **options), summarise(mixed.to_numpy(), ci_prob)
+        # Only its keys and its plot are kept.
+        table = calls[0](
+            *arguments, **options | ({} if method == "hazard_ratios" else {"draws": 1})
+        )
+        found = summarise(mixed.to_numpy(), ci_prob)
         found["mean"] = self.weights.to_numpy() @ [p.mean("draw").to_numpy().ravel() for p in parts]
         found["median"] = np.median(mixed, axis=0).ravel()
         for name in table.columns.intersection(list(found)):

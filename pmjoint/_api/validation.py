@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 
 from .._check import scores
+from .._check.alignment import PANEL, align
 from .._check.measures import Scores
 from .._check.windows import Predictions
 from .._errors import ConvergenceWarning, check_count
+from .._inference.diagnostics import evenly_spaced
 from .._inference.sampling import Options
 from .._progress import waiting
 from .._typing import Seed
@@ -59,16 +61,30 @@ def cross_validate(
         Options(draws, tune, chains, cores, None, int(seed), progressbar)
         for seed in rng.integers(2**63, size=folds)
     ]
-    task = partial(_fold, model, landmark, horizon, formulation)
+    panel = ids[order[evenly_spaced(len(ids), PANEL)]]
+    task = partial(_fold, model, landmark, horizon, formulation, panel)
     results = list((executor.map if executor else map)(task, held_out, options))
     for fold, (_, problems) in enumerate(results, 1):
         if problems:
             warnings.warn(f"In fold {fold}: {' '.join(problems)}", ConvergenceWarning, stacklevel=2)
     pooled = [
-        Predictions(*parts[0][:3], *map(np.concatenate, list(zip(*parts, strict=True))[3:]))
+        _pooled(parts, held_out, panel)
         for parts in zip(*(predictions for predictions, _ in results), strict=True)
     ]
     return scores.score(pooled, records, f"{folds}-fold", ci_prob)
+
+
+def _pooled(
+    parts: tuple[Predictions, ...], held_out: list[pd.Index], panel: pd.Index
+) -> Predictions:
+    """Join the folds' predictions for those whom they held out. Each also predicted the `panel`."""
+    panels = [part.risk[pd.Index(part.ids).isin(panel)] for part in parts]
+    common, kept = np.mean(panels, axis=0), []
+    for part, ids, own in zip(parts, held_out, panels, strict=True):
+        part = part.take(pd.Index(part.ids).isin(ids))
+        columns = zip(part.risk.T, own.T[:, None], common.T, strict=True)
+        kept.append(part._replace(aligned=np.transpose([align(*each) for each in columns])))
+    return Predictions(*kept[0][:3], *map(np.concatenate, list(zip(*kept, strict=True))[3:]))
 
 
 def _fold(
@@ -76,6 +92,7 @@ def _fold(
     landmark: Any,
     horizon: Any,
     formulation: str,
+    panel: pd.Index,
     held_out: pd.Index,
     options: Options,
 ) -> tuple[list[Predictions], list[str]]:
@@ -84,6 +101,6 @@ def _fold(
     fit, run = Fit._sample(trained, formulation, None, options)
     if run.chains.interrupted:
         raise run.chains.error or KeyboardInterrupt
-    held = model._bound.study.select(held_out)
+    held = model._bound.study.select(held_out.union(panel, sort=False))
     predictions = scores.predict(trained._bound, fit._draws(200), held, landmark, horizon)
     return predictions, fit.problems

@@ -11,7 +11,7 @@ from scipy.special import expit, logit
 from .._errors import SpecificationError
 from .._report.table import Table
 from .._typing import Bools, Floats
-from .windows import Window
+from .windows import Window, wilson
 
 _KEYS = ["cause", "landmark", "horizon"]
 _FEWEST_HORIZONS = 4
@@ -40,7 +40,12 @@ class Scores(Table):
         for window in self._windows:
             weights = window.weights()
             for k in range(len(window.names)):
-                yield window.keys(k), window.risk[:, k], window.is_case[k], weights / weights.sum()
+                yield (
+                    window.keys(k),
+                    window.aligned[:, k],
+                    window.is_case[k],
+                    weights / weights.sum(),
+                )
 
     def _interval(self, name: str, estimate: float, error: float) -> dict[str, float]:
         margin = self._z * error
@@ -71,16 +76,18 @@ class Scores(Table):
         return pd.DataFrame(rows).set_index("cause")
 
     def calibration_curve(self) -> Table:
-        """Return the `observed` risk against the `predicted`, smoothed over similar ranks."""
+        """Return the `observed` risk against the `predicted`, smoothed over similar ranks.
+
+        `lower` and `upper` are its interval at each point.
+        """
         frames, places = [], np.linspace(0.02, 0.98, 49)
         for keys, risk, is_case, weights in self._each():
             ranks = pd.Series(risk).rank(pct=True).to_numpy()
             width = 0.35 * len(risk) ** -0.2
             near = np.exp(-0.5 * ((ranks - places[:, None]) / width) ** 2) * weights
             near /= near.sum(axis=1, keepdims=True)
-            frames.append(
-                pd.DataFrame(keys | {"predicted": near @ risk, "observed": near @ is_case})
-            )
+            observed = wilson(np.minimum(near @ is_case, 1), 1 / (near**2).sum(axis=1), self._z)
+            frames.append(pd.DataFrame(keys | {"predicted": near @ risk} | observed))
         return Table.of(pd.concat(frames, ignore_index=True), "scores.calibration_curve")
 
     def roc(self, cutoffs: Sequence[float] | None = None) -> Table:

@@ -1,6 +1,7 @@
 """Predicts a study's risks at landmarks, and scores them."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from .._data.study import StudyData
 from .._data.times import read_subject_times
 from .._errors import SpecificationError, choose
 from .._inference.bound import BoundModel
+from .._inference.diagnostics import evenly_spaced
 from .._inference.posterior import Posterior
 from .._model.courses import Courses
 from .._model.design import Design
@@ -23,8 +25,9 @@ from .._report import tree
 from .._report.table import tails
 from .._threads import CORES
 from .._typing import Floats, Ints
+from .alignment import PANEL, align
 from .measures import Scores
-from .windows import Predictions, Window
+from .windows import Predictions, Window, wilson
 
 _FEWEST_TO_SMOOTH = 50  # draws
 
@@ -110,22 +113,18 @@ def predict(
         own.sort(key=lambda each: each[2].mean())
         start, stops = own[0][1], np.array([stop for *_, stop in own]).T
         at_risk = np.flatnonzero((outcomes.entry <= start) & (outcomes.end > start))
-        risk = np.empty((0, len(design.causes), len(own)))
+        risk = np.empty((0, 2, len(design.causes), len(own)))
         if len(at_risk):
             cohort = study.select(study.ids[at_risk]).cohort
             records = landmarks.at_landmark(design, cohort, start[at_risk])
-
-            def average(run: Ints, values: Floats, at_risk: Ints = at_risk) -> Floats:
-                if weights is None:
-                    return values.mean(axis=0)
-                return np.einsum("dsct,ds->sct", values, weights(at_risk[run]))
-
-            risk = np.vstack(risks.forecast(records, draws, stops[at_risk], "first", average))
+            own_weights = partial(_among, weights, at_risk) if weights else None
+            risk = _mean_risks(records, draws, stops[at_risk], own_weights)
         known = outcomes.end[at_risk], outcomes.cause[at_risk]
         for j, ((_, last), _, stop) in enumerate(own):
             columns = (
                 *known,
-                risk[:, : len(design.causes), j],
+                risk[:, 0, :, j],
+                risk[:, 1, :, j],
                 study.ids[at_risk].to_numpy(),
                 start[at_risk],
                 stop[at_risk],
@@ -134,6 +133,35 @@ def predict(
             is_simple = design.graph.is_competing
             found += [every] if is_simple else _by_hazard(design, outcomes.take(at_risk), every)
     return found
+
+
+def _among(weights: Callable[[Ints], Floats], subjects: Ints, run: Ints) -> Floats:
+    return weights(subjects[run])
+
+
+def _mean_risks(
+    records: Records, draws: Floats, times: Floats, weights: Callable[[Ints], Floats] | None
+) -> Floats:
+    """Return the risks, and then the aligned ones, shape (subjects, 2, causes, times)."""
+    causes = len(records.design.causes)
+    if weights is None:
+        parts = risks.forecast(records, draws, times, "first", lambda _, x: x.mean(axis=0))
+        return np.vstack(parts)[:, None, :causes].repeat(2, axis=1)
+    chosen = evenly_spaced(len(times), PANEL)
+    parts = risks.forecast(records, draws, times, "first", lambda _, x: x, subjects=chosen)
+    panel = np.concatenate(parts, axis=1)
+
+    def average(run: Ints, values: Floats) -> Floats:
+        own, found = weights(run), np.empty((len(run), 2, causes, times.shape[1]))
+        found[:, 0] = np.einsum("dsct,ds->sct", values[:, :, :causes], own)
+        for k, j in np.ndindex(causes, times.shape[1]):
+            others = panel[:, :, k, j]
+            found[:, 1, k, j] = align(found[:, 0, k, j], own.T @ others, others.mean(axis=0))
+        return found
+
+    if len(chosen) == len(times):
+        return average(np.arange(len(times)), panel)
+    return np.vstack(risks.forecast(records, draws, times, "first", average))
 
 
 def _by_hazard(design: Design, outcomes: Outcomes, every: Predictions) -> list[Predictions]:
@@ -165,8 +193,12 @@ def _by_hazard(design: Design, outcomes: Outcomes, every: Predictions) -> list[P
             np.minimum.at(end, own.history, own.stop)
             cause[own.history] = 0
         can = (paths @ graph.at_risk[:, together]).any(axis=1)[state]
-        risk = np.c_[every.risk[:, together].sum(axis=1), np.zeros(len(can))]
-        found.append(every._replace(names=(name,), end=end, cause=cause, risk=risk).take(can))
+        risk, aligned = (
+            np.c_[each[:, together].sum(axis=1), np.zeros(len(can))]
+            for each in (every.risk, every.aligned)
+        )
+        own_risks = every._replace(names=(name,), end=end, cause=cause, risk=risk, aligned=aligned)
+        found.append(own_risks.take(can))
     return found
 
 
@@ -180,15 +212,6 @@ def censoring_records(model: BoundModel, study: StudyData, censoring: str) -> Re
     """Return what the model of censoring reads."""
     choose(dict.fromkeys(["cox", "kaplan-meier"]), censoring, "censoring")
     return _records(model, study) if censoring == "cox" else None
-
-
-def _wilson(share: Floats, error: Floats, known: Floats, z: float) -> dict[str, Floats]:
-    """Return shares with Wilson's intervals. Where the error is 0, the `known` count is the n."""
-    with np.errstate(all="ignore"):
-        ratio = z**2 * np.where(error > 1e-12, error**2 / (share * (1 - share)), 1 / known)
-        margin = np.sqrt(ratio * share * (1 - share) + ratio**2 / 4)
-        lower, upper = ((share + ratio / 2 + side * margin) / (1 + ratio) for side in (-1, 1))
-    return {"observed": share, "lower": lower.clip(0, share), "upper": upper.clip(share, 1)}
 
 
 def score(
@@ -213,7 +236,8 @@ def score(
             groups = risks.agg(subjects="size", predicted="mean")
             known = np.bincount(window.group[k], ~window.is_censored)[groups.index]
             observed, errors = (each[k, 3 + groups.index] for each in (estimate, error))
-            calibration.append(groups.assign(**keys, **_wilson(observed, errors, known, z)))
+            size = np.divide(observed * (1 - observed), errors**2, out=known, where=errors > 1e-12)
+            calibration.append(groups.assign(**keys, **wilson(observed, size, z)))
     table = pd.concat(calibration).set_index(["cause", "landmark", "horizon"]).reset_index()
     frame = pd.DataFrame(scores).set_index("cause")
     return Scores.of_windows(frame, table, every, z)

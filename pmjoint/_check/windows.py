@@ -24,6 +24,7 @@ class Predictions(NamedTuple):
     end: Floats
     cause: Ints
     risk: Floats  # (subjects, causes)
+    aligned: Floats  # the risks, as `alignment` makes them fit to rank
     ids: Any
     start: Floats  # each subject's landmark
     stop: Floats
@@ -36,6 +37,15 @@ class Predictions(NamedTuple):
         return bool((self.end >= self.stop).any())
 
 
+def wilson(share: Floats, size: Floats, z: float) -> dict[str, Floats]:
+    """Return `observed` shares of an effective `size`, with Wilson's intervals."""
+    with np.errstate(all="ignore"):
+        ratio = z**2 / size
+        margin = np.sqrt(ratio * share * (1 - share) + ratio**2 / 4)
+        lower, upper = ((share + ratio / 2 + side * margin) / (1 + ratio) for side in (-1, 1))
+    return {"observed": share, "lower": lower.clip(0, share), "upper": upper.clip(share, 1)}
+
+
 class Window:
     """One landmark and horizon. Its estimates take a count for each subject, for the bootstrap.
 
@@ -44,7 +54,8 @@ class Window:
 
     def __init__(self, predictions: Predictions, records: Records | None) -> None:
         self.predictions = predictions
-        landmark, horizon, self.names, end, cause, self.risk, ids, start, stop = predictions
+        landmark, horizon, self.names, end, cause = predictions[:5]
+        self.risk, self.aligned, ids, start, stop = predictions[5:]
         if not predictions.is_followed:
             advice = f" The longest follow-up is {end.max():g}." if len(end) else ""
             labels = [f"{x:g}" if isinstance(x, float) else x for x in (landmark, horizon)]
@@ -63,9 +74,11 @@ class Window:
             self._uncensored = censoring.uncensored(time, self.is_censored, updates, x)
         self.is_case = self.has_event & (cause == np.arange(self.risk.shape[1])[:, None])
         self.groups = int(np.clip(len(end) // 50, 1, 10))
-        self.ranks = [np.unique(risk, return_inverse=True)[1] for risk in self.risk.T]
-        cuts = np.quantile(self.risk, np.arange(1, self.groups) / self.groups, axis=0)
-        self.group = [np.searchsorted(c, risk) for c, risk in zip(cuts.T, self.risk.T, strict=True)]
+        self.ranks = [np.unique(risk, return_inverse=True)[1] for risk in self.aligned.T]
+        cuts = np.quantile(self.aligned, np.arange(1, self.groups) / self.groups, axis=0)
+        self.group = [
+            np.searchsorted(c, risk) for c, risk in zip(cuts.T, self.aligned.T, strict=True)
+        ]
 
     def keys(self, k: int) -> dict[str, Any]:
         landmark, horizon = self.predictions[:2]

@@ -39,8 +39,15 @@ class Question(NamedTuple):
         return spread(lambda setting: standardise(design, subjects, setting, *asked), settings)
 
     def compare(self, old: Curves, new: Curves) -> Curves:
-        with np.errstate(all="ignore"):
-            return {k: new[k] / old[k] if self.kind == "ratio" else new[k] - old[k] for k in old}
+        if self.kind != "ratio":
+            return {key: new[key] - old[key] for key in old}
+        found = {}
+        for key in old:
+            # Means that can be below 0, as a log's can, have no ratio.
+            is_signed = (np.minimum(old[key], new[key]) < 0).any(axis=0) & ("marker" in key[0])
+            with np.errstate(all="ignore"):
+                found[key] = np.where(is_signed, np.nan, new[key] / old[key])
+        return found
 
     def answer(self, column: str | None, parts: dict[str, Curves]) -> Estimates:
         """Tabulate the `parts`, whose names go in a `column` if there is one."""
@@ -50,11 +57,22 @@ class Question(NamedTuple):
             columns=["quantity", "name", column or "", "time"],
         )
         values = np.hstack([parts[part][quantity, name] for quantity, name, part in rows])
+        design = self.model.design
+        first, second = (
+            ", ".join(f"{name} {value}" for name, value in each.items())
+            for each in read_settings(design, self.settings)
+        )
+        extras = {
+            "kind": self.kind,
+            "clock": design.names.time,
+            "title": f"{second} against {first}",
+            "responses": {name: str(m.response) for name, m in design.markers.items()},
+        }
         return Estimates(
             keys if column else keys.drop(columns=""),
             values,
             "predictions.contrast",
-            {"kind": self.kind, "clock": self.model.design.names.time},
+            extras,
             "median" if self.kind == "ratio" else "mean",
         )
 

@@ -4,7 +4,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, logit
 
 from .._inference.diagnostics import evenly_spaced, standardised
 from .._report.table import tails
@@ -12,7 +11,7 @@ from .._typing import Floats
 
 _DRAWS_A_PARAMETER, _LEAST_DRAWS = 2, 30  # these are added
 _FLOOR = 1e-6  # below which a result is mostly the error of its integral
-_UNEXPLAINED = 0.03  # of the variance; on PBC, limits were then within 0.3 sd
+_UNEXPLAINED = 0.02  # of the variance, past which the limits were no better than from 200 draws
 _NARROW = 1e-4  # an interval that is within the error of the integrals
 _AT_ONCE = 256  # results, whose draws then stay in the cache
 
@@ -38,7 +37,14 @@ class Regression:
         `is_off` marks the results that are too far from linear.
         """
         values = values.reshape(len(values), -1)
-        y = np.log(values + _FLOOR) if is_count else logit((values + _FLOOR) / (1 + 2 * _FLOOR))
+        if is_count:
+            y = np.log(values + _FLOOR)
+        else:
+            # A cumulative hazard is nearly log-linear, and a probability is its risk or survival.
+            shares = (values + _FLOOR) / (1 + 2 * _FLOOR)
+            as_risk, as_survival = np.log(-np.log1p(-shares)), -np.log(-np.log(shares))
+            is_risk = self._unexplained(as_risk) <= self._unexplained(as_survival)
+            y = np.where(is_risk, as_risk, as_survival)
         slopes = self._solve @ y
         residuals = (y - self._columns[self.chosen] @ slopes).T.astype(np.float32)
         columns = self._columns.T.astype(np.float32)
@@ -51,14 +57,23 @@ class Regression:
             every[:, :whole] += np.tile(residuals[part], count // len(y))
             every.sort()
             limits[part] = every[:, ranks]
-        limits = (np.exp(limits) if is_count else expit(limits) * (1 + 2 * _FLOOR)) - _FLOOR
+        if is_count:
+            limits = np.exp(limits) - _FLOOR
+        else:
+            both = -np.expm1(-np.exp(limits)), np.exp(-np.exp(-limits))
+            limits = np.where(is_risk[:, None], *both) * (1 + 2 * _FLOOR) - _FLOOR
         lower, upper = np.where(np.ptp(values, axis=0) > 0, limits.T, values[0])
         # One weighting for all results keeps their sums, and their order in time.
         mean = self._weights @ values
         top = np.inf if is_count else 1.0
         lower, upper = np.clip(lower, 0, top), np.clip(upper, 0, top)
-        is_off = (residuals.var(axis=1) > _UNEXPLAINED * y.var(axis=0)) & (upper - lower > _NARROW)
+        is_off = (self._unexplained(y) > _UNEXPLAINED) & (upper - lower > _NARROW)
         return {"mean": mean, "lower": lower, "upper": upper, "is_off": is_off}
+
+    def _unexplained(self, y: Floats) -> Floats:
+        """Return the share of each column's variance that is not linear."""
+        residuals = y - self._columns[self.chosen] @ (self._solve @ y)
+        return (residuals**2).mean(axis=0) / (y.var(axis=0) + 1e-20)
 
     @cached_property
     def _weights(self) -> Floats:

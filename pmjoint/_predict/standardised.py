@@ -259,10 +259,14 @@ def _given_survival(records: Records, draws: Floats, is_rough: bool) -> dict[str
     found = {name: np.zeros((len(draws), len(time))) for name in design.markers}
     shares = landmarks.class_shares(records, everyone, draws)
     # The mean of b then serves in place of its distribution.
-    at_mean = is_rough or all(map(trajectories.is_linear, design.markers.values()))
+    at_mean = all(map(trajectories.is_linear, design.markers.values()))
     for c, own in enumerate(records.classes):
         likelihood = Likelihood(own, _SHARP if is_rough else landmarks.TIME_NODES, cores=1)
-        nodes = rule_sequence(likelihood.rank)[0] if is_rough else pointwise_rule(likelihood.rank)
+        nodes = (
+            rule_sequence(likelihood.rank)[0]
+            if is_rough and at_mean
+            else pointwise_rule(likelihood.rank)
+        )
         if not at_mean:
             nodes = nodes.spanning(design.effects.q, likelihood.rank)
         rule = design.effects.rule(nodes, likelihood.rank if at_mean else design.effects.q)

@@ -113,7 +113,10 @@ def draw_curves(
     for ax, rows in titled_panels(frame, by):
         groups = rows.groupby(varying, sort=False, observed=True) if varying else [((), rows)]
         for _, (values, curve) in zip(range(_MOST_CURVES), groups, strict=False):
-            label = ", ".join(f"{k} {v}" for k, v in zip(varying, values, strict=True))
+            label = ", ".join(
+                str(v) if k in ("setting", "part") else f"{k} {v}"
+                for k, v in zip(varying, values, strict=True)
+            )
             draw_band(ax, curve, label, centre)
         ax.set(xlabel=as_text(clock), **style)
         panels.append(ax)

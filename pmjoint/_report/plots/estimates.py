@@ -1,11 +1,14 @@
 """Plots of hazards, effects and posteriors."""
 
+import re
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from .axes import as_text, draw_curves, is_own_figure, log_ticks, make_grid
+
+_LEVEL = re.compile(r"\[T\.(.*?)\]")  # as formulaic labels a contrast
 
 
 def baselines(frame: pd.DataFrame, ci_prob: float, clocks: dict[str, str]) -> Any:
@@ -23,7 +26,7 @@ def hazard_ratios(frame: pd.DataFrame, ci_prob: float) -> Any:
     ax.errorbar(median, rows, xerr=[median - frame["lower"], frame["upper"] - median], fmt="o")
     ax.axvline(1, color="grey", lw=1)
     labels = [
-        as_text(f"{cause}: {term}" + f", per {step:.3g}" * (step != 1))
+        as_text(f"{cause}: {_LEVEL.sub(r' = \1', term)}" + f", per {step:.3g}" * (step != 1))
         for (cause, term), step in zip(frame.index, frame["per"].tolist(), strict=True)
     ]
     ax.set_yticks(rows, labels)

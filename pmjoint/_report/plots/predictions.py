@@ -7,7 +7,16 @@ from matplotlib.lines import Line2D
 
 from ..._model.graph import FIRST_STATE
 from ..._model.records import Records
-from .axes import add_legend, as_text, draw_band, draw_curves, make_grid, titled_panels
+from .axes import (
+    add_legend,
+    as_text,
+    draw_band,
+    draw_curves,
+    is_own_figure,
+    log_ticks,
+    make_grid,
+    titled_panels,
+)
 
 _MOST_PANELS = 6
 
@@ -25,13 +34,41 @@ def counts(frame: pd.DataFrame, keys: list[Any], ci_prob: float, clock: str) -> 
     return ax.figure
 
 
-def contrast(frame: pd.DataFrame, kind: str, ci_prob: float, clock: str) -> Any:
-    keys = [key for key in ("setting", "part") if key in frame]
-    label, centre = "mean" if kind == "levels" else kind, "median" if kind == "ratio" else "mean"
-    for ax in draw_curves(frame, ["quantity", "name"], keys, ci_prob, clock, centre, ylabel=label):
+def contrast(
+    frame: pd.DataFrame,
+    kind: str,
+    ci_prob: float,
+    clock: str,
+    title: str,
+    responses: dict[str, str],
+) -> Any:
+    keys, centre = (
+        [k for k in ("setting", "part") if k in frame],
+        "median" if kind == "ratio" else "mean",
+    )
+    frame["panel"] = [
+        _panel_title(quantity, name, responses)
+        for quantity, name in zip(frame["quantity"], frame["name"], strict=True)
+    ]
+    frame = frame[frame.groupby("panel")[centre].transform("count") > 0]
+    for ax in draw_curves(frame, "panel", keys, ci_prob, clock, centre):
+        if kind == "ratio":
+            ax.set_yscale("log")
+            log_ticks(ax.yaxis, ax.get_ylim())
         if kind != "levels":
             ax.axhline(float(kind == "ratio"), color="grey", lw=1)
+            ax.set_ylabel(kind)
+    if is_own_figure():
+        ax.figure.suptitle(as_text(title))
     return ax.figure
+
+
+def _panel_title(quantity: str, name: str, responses: dict[str, str]) -> str:
+    if "marker" in quantity:
+        return quantity.replace("marker", f"mean {responses[name]}")
+    if quantity == "rmst":
+        return "mean event-free time" if name == FIRST_STATE else f"time lost: {name}"
+    return f"{quantity}: {name}"
 
 
 def states(frame: pd.DataFrame, keys: list[Any], ci_prob: float, clock: str) -> Any:

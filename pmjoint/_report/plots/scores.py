@@ -22,15 +22,15 @@ def calibration(frame: pd.DataFrame, calibration: pd.DataFrame) -> Any:
                 label=_window(window),
             )
         top = 1.05 * rows[["predicted", "upper"]].max().max()
+        right = min(top, 2 * rows["predicted"].max()) or top  # a rare event has long bars
         ax.axline((0, 0), slope=1, color="k", lw=1)
         ax.set(
             xlabel="predicted risk",
             ylabel="observed risk",
-            xlim=(-top / 50, top),
+            xlim=(-right / 50, right),
             ylim=(-top / 50, top),
         )
-    ax.legend(frameon=False, fontsize="small")
-    return ax.figure
+    return add_legend(ax)
 
 
 def _by_window(frame: pd.DataFrame, x: str, y: str) -> Iterator[tuple[Any, pd.DataFrame]]:
@@ -49,7 +49,10 @@ def _window(times: Any) -> str:
 
 
 def calibration_curve(frame: pd.DataFrame) -> Any:
-    for ax, _ in _by_window(frame, "predicted", "observed"):
+    for ax, rows in _by_window(frame, "predicted", "observed"):
+        for i, (_, part) in enumerate(rows.groupby(["landmark", "horizon"], sort=False)):
+            limits = part["predicted"], part["lower"], part["upper"]
+            ax.fill_between(*limits, color=f"C{i}", alpha=0.2, lw=0)
         ax.axline((0, 0), slope=1, color="k", lw=1)
     return ax.figure
 
