@@ -1,7 +1,8 @@
 """The data and models that the benchmarks time."""
 
+from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -61,9 +62,36 @@ PBC_MODELS = {
     "pbc_square": (BILI, False),
     "pbc_three": (THREE, False),
     "pbc_binary": (BILI | {"hepato": pj.Marker("hepato ~ year", "1", "bernoulli")}, False),
+    "pbc_student": ({"bili": pj.Marker("log(bili) ~ year", "year", "student_t")}, False),
     "pbc_spline": ({"bili": CURVES["bili"]}, True),
     "pbc_three_competing": (THREE, True),
     "pbc_five": (CURVES | COUNTS, True),
+}
+
+
+class Shape(NamedTuple):
+    subjects: int
+    visits: int  # planned
+    markers: dict[str, pj.Marker]
+    causes: str
+    rate: float  # on the log scale
+    links: tuple[str, ...] = ("value",)
+    sigma: float = 0.5
+    missing: float = 0.0
+
+    @property
+    def formula(self) -> str:
+        return " + ".join(["x", *(f"{link}({m})" for m in self.markers for link in self.links)])
+
+
+def lines(count: int, family: str = "normal") -> dict[str, pj.Marker]:
+    return {f"y{k}": pj.Marker(f"y{k} ~ t + x", "t", family) for k in range(count)}
+
+
+SHAPES = {
+    "sparse": Shape(256, 7, lines(3), "a", -4.4, ("value", "slope"), 1.0, 0.25),
+    "binary_visits": Shape(400, 320, lines(1, "bernoulli"), "a", -3.3),
+    "eight_markers": Shape(1500, 11, lines(8), "ab", -3.6),
 }
 
 
@@ -123,6 +151,36 @@ def simulate(n: int, seed: int = 0, visits: Any = range(10), entry: float = 0) -
     )
 
 
+def simulate_markers(shape: Shape) -> pj.Study:
+    """Simulate straight lines whose intercepts, and whose slopes, correlate by 0.3."""
+    rng, names, truth = np.random.default_rng(0), list(shape.markers), {}
+    for k, (name, marker) in enumerate(shape.markers.items()):
+        truth |= {f"{name}_coef[Intercept]": 0, f"{name}_coef[t]": 0.1, f"{name}_coef[x]": -0.3}
+        truth |= {f"re_sd[{name}:Intercept]": 0.9, f"re_sd[{name}:t]": 0.15}
+        truth |= {f"{name}_sigma": shape.sigma} if marker.family == "normal" else {}
+        for j, cause in enumerate(shape.causes):
+            truth[f"{cause}_coef[value({name})]"] = 0.6 * np.cos(k + 2 * j) / np.sqrt(len(names))
+            truth |= {f"{cause}_coef[slope({name})]": 0.5} if "slope" in shape.links else {}
+    for cause in shape.causes:
+        truth |= {f"{cause}_coef[x]": 0.4, f"{cause}_log_rate": shape.rate, f"{cause}_shape": 1.2}
+    effects = [(name, term) for name in names for term in ("Intercept", "t")]
+    for a, b in combinations(effects, 2):
+        truth[f"re_corr[{':'.join(a)}, {':'.join(b)}]"] = 0.3 * (a[1] == b[1])
+    study = pj.simulate_study(
+        shape.markers,
+        {cause: pj.Hazard(shape.formula, "weibull") for cause in shape.causes},
+        truth,
+        subjects=pd.DataFrame({"x": rng.integers(2, size=shape.subjects)}),
+        visits=np.linspace(0, 10, shape.visits),
+        censoring=np.minimum(rng.uniform(1, 12, shape.subjects), 10),
+        time="t",
+        random_seed=rng,
+    )
+    visits = study.visits.copy()
+    visits[names] = visits[names].mask(rng.random(visits[names].shape) < shape.missing)
+    return pj.Study(visits, study.subjects, **SIMULATED)
+
+
 def write(name: str, folder: Path) -> None:
     """Write a model's tables, so that each package reads the same files."""
     data = "pbc" if name in PBC_MODELS else name
@@ -130,6 +188,9 @@ def write(name: str, folder: Path) -> None:
         return
     if data == "pbc":
         visits, subjects = pj.datasets.pbc()
+    elif name in SHAPES:
+        study = simulate_markers(SHAPES[name])
+        visits, subjects = study.visits, study.subjects
     elif name.startswith(HISTORIES):
         study = simulate_histories(name, int("".join(filter(str.isdigit, name))))
         visits, subjects = study.visits, study.subjects
@@ -156,6 +217,9 @@ def load(name: str, folder: Path) -> pj.JointModel:
         return pj.JointModel(
             pj.Study(visits, subjects, events=events, **SIMULATED), LINE, history_hazards(name)
         )
+    if shape := SHAPES.get(name):
+        hazards = dict.fromkeys(shape.causes, shape.formula)
+        return pj.JointModel(pj.Study(visits, subjects, **SIMULATED), shape.markers, hazards)
     if data != "pbc":
         covariates = " + ".join(subjects.columns.difference(["id", "follow_up", "status"]))
         formula = f"{covariates} + {'shared' if name.startswith('shared') else 'value'}(y)"

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from ._threads import one_blas_thread
+
 PATIENCE = 3.0  # seconds
 logger = logging.getLogger("pmjoint")
 
@@ -29,7 +31,10 @@ _current: ContextVar[_Wait | None] = ContextVar("wait", default=None)
 
 @contextmanager
 def waiting(doing: str) -> Iterator[None]:
-    """Time a call, as a decorator or a block. Inside another, it is a stage of that one."""
+    """Time a call, as a decorator or a block. Inside another, it is a stage of that one.
+
+    Every long call passes through here, so this is also where BLAS is held to one thread.
+    """
     if _current.get() is not None:
         stage(doing)
         yield
@@ -39,7 +44,8 @@ def waiting(doing: str) -> Iterator[None]:
     timer.daemon = True
     timer.start()
     try:
-        yield
+        with one_blas_thread:
+            yield
     finally:
         timer.cancel()
         _current.reset(token)

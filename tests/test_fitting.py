@@ -315,8 +315,9 @@ def test_a_shortcut_that_is_wrong_is_caught_on_the_draws(monkeypatch):
     hazards = WEIBULL | {"a": pj.Hazard("rare + value(y)", "weibull")}
     priors = {"a_coef[rare]": pj.Prior("Normal", mu=0, sigma=3)}
     model = pj.JointModel(pj.Study(study.visits, subjects, **SIMULATED), LINE, hazards, priors)
-    monkeypatch.setattr(shortcut, "_MARGIN", np.inf)
+    monkeypatch.setattr(shortcut, "_MARGIN", 1e9)
+    monkeypatch.setattr(shortcut, "_WIDE_MARGIN", np.inf)
     plan = Plan.make(model._bound.records, model._bound.priors, "marginal", None, 2)
-    plan = replace(plan, shortcut=shortcut.find_shortcut(plan.laplace, True))
+    plan = replace(plan, shortcut=shortcut.find_shortcut(plan.laplace, shortcut.SUBJECTS))
     run = sample(plan, Options(None, None, None, None, None, 1, False))
     assert plan._is_subsampled and not run.plan._is_subsampled

@@ -274,11 +274,11 @@ def _integration_shift(
     params: Floats,
 ) -> float:
     flat = params.reshape(-1, params.shape[-1])
-    chosen = evenly_spaced(len(flat), 200)
+    chosen = np.random.default_rng(0).permutation(evenly_spaced(len(flat), 200))
     quadrature = Quadrature.first(model.records, built.rule).on(model.records)
     if built.record["formulation"] == "sampled":
         quadrature = quadrature.for_sampled_effects()
-    shift = measure(quadrature, None, flat[chosen], flat[chosen], CORES)
+    shift = measure((quadrature, None), None, flat[chosen], flat[chosen], CORES)
     if (
         built.extra is None
         or built.record["formulation"] == "sampled"

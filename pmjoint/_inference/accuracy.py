@@ -16,10 +16,12 @@ from .._model.effects.base import Rule
 from .._model.records import Records
 from .._quadrature.rules import (
     TIME_SEQUENCE,
+    GaussHermite,
     Integration,
     check_in_time,
     check_integration,
     check_over_effects,
+    lead,
     rule_sequence,
 )
 from .._threads import CORES, spread
@@ -29,9 +31,14 @@ from .mode import Mode
 from .space import Space
 
 TOLERANCE = 0.05  # posterior sds by which a finer rule may move a mean
+FAR_OUT = 0.5  # the same, past which the draws are of another posterior
 _CURVED = 0.08  # the relative error in curvature that a corrected rule may have; half that in an sd
 _ROUGH = 0.06  # the sd of the error in the log-likelihood that may be left after correcting it
 _FIRST_TIME_LEVEL = 1
+MOST_CHECKED = 500  # draws
+_CHECKED_AT = (30, 100, 250, MOST_CHECKED)  # the first needs a posterior with no long tail
+_DEAR_CHECK = 3_000_000  # the `work` of a reference, past which that is tried
+_ONE_NODE, _WARM, _MANY_MODES = 0.6, 0.85, 2.5  # factors in the time, from the benchmark models
 _MOST_BEND = 50.0  # in the log-likelihood
 _FAR = 5.0  # sds; after a larger move, the points are no guide
 
@@ -45,6 +52,7 @@ class Quadrature:
     needs_nodes: bool  # False where b is sampled or summed, and nothing else is integrated
     level: int = 0
     time_level: int = _FIRST_TIME_LEVEL
+    is_rough: bool = False  # see `Likelihood.rough_rule`
 
     @classmethod
     def first(cls, records: Records, given: Integration | None) -> Self:
@@ -79,14 +87,21 @@ class Quadrature:
 
     @property
     def rule(self) -> Rule:
-        return self.likelihood.rule(self.integration)
+        make = self.likelihood.rough_rule if self.is_rough else self.likelihood.warm_rule
+        return make(self.integration)
+
+    def rough(self, integration: Integration) -> Self:
+        """Return the quadrature with this rule over b, placed around one mode."""
+        return replace(self, given=integration, is_rough=True)
 
     @property
     def work(self) -> float:
         """The time of a gradient, in that of one row at one node."""
         likelihood = self.likelihood
         nodes = self.integration.size(likelihood.effects.q, likelihood.rank)
-        return likelihood.work(nodes)
+        if self.is_rough:
+            return likelihood.work(nodes) * (_ONE_NODE if nodes == 1 else _WARM)
+        return likelihood.work(nodes) * (_MANY_MODES if likelihood.is_robust else 1)
 
     @property
     def chooses_nodes(self) -> bool:
@@ -112,14 +127,14 @@ class Quadrature:
 
     def time_check(self) -> tuple[Self, Self]:
         """Return a pair that differs only over time, under a cheap and steady rule over b."""
-        likelihood = self.likelihood
-        # Under a coarse rule, the error from several modes would pass for one over time.
-        probe = rule_sequence(min(likelihood.rank, 2))[3 if likelihood.is_robust else 0]
-        coarse, fine = self.time_nodes, check_in_time(self.time_nodes)
-        return tuple(self.fixed_at(replace(probe, time_nodes=n)) for n in (coarse, fine))  # type: ignore[return-value]
+        coarse, fine = (
+            replace(self.fixed_at(GaussHermite(1, time_nodes=n)), is_rough=self.needs_nodes)
+            for n in (self.time_nodes, check_in_time(self.time_nodes))
+        )
+        return coarse, fine
 
     def fixed_at(self, integration: Integration) -> Self:
-        return replace(self, given=integration, level=0, time_level=0)
+        return replace(self, given=integration, level=0, time_level=0, is_rough=False)
 
 
 class Correction(NamedTuple):
@@ -158,12 +173,13 @@ class Probe:
         by_gradient = jacobian @ mode.covariance
         sd = np.sqrt((by_gradient * jacobian).sum(axis=1))
         self._to_sds = (by_gradient[sd > 0] / sd[sd > 0, None]).T
-        self._known: dict[tuple[Integration, int], list[Floats]] = {}
+        self._known: dict[tuple[Integration, int, bool], list[Floats]] = {}
 
     def _evaluate(self, quadrature: Quadrature, count: int) -> Floats:
         """Return the log-likelihood at the first points, each followed by the gradient in x."""
         likelihood, rule = quadrature.likelihood, quadrature.rule
-        known = self._known.setdefault((quadrature.integration, likelihood.subjects), [])
+        key = quadrature.integration, likelihood.subjects, quadrature.is_rough
+        known = self._known.setdefault(key, [])
 
         def evaluate(x: Floats) -> Floats:
             point = self._space.at(x)
@@ -227,8 +243,8 @@ class Probe:
             if left < 1 or move > _FAR or quadrature == reference:
                 return quadrature, correction
             quadrature = quadrature.refine(1, 0)
-            if reference.level < quadrature.level + 2:
-                reference = quadrature.refine(2, 0)
+            if reference.level < (finer := quadrature.refine(lead(quadrature.level), 0)).level:
+                reference = finer
         return quadrature, Correction(reference, np.zeros(self._space.size), np.nan)
 
     def correct(
@@ -256,6 +272,7 @@ class Shift(NamedTuple):
     nodes: float
     time: float
     both: float
+    shortcut: float = 0.0  # the part that is due to one
 
     @property
     def steps(self) -> tuple[int, int]:
@@ -263,6 +280,10 @@ class Shift(NamedTuple):
         blame = np.minimum(2 * np.array([self.nodes, self.time]), self.both)
         nodes, time = np.fmin(blame / TOLERANCE, 2)  # NaN counts as far out
         return int(nodes), int(time)
+
+    @property
+    def has_failed(self) -> bool:
+        return not self.both < TOLERANCE
 
 
 def _parts(check: Quadrature, used: Quadrature) -> Iterator[tuple[Likelihood, Rule]]:
@@ -272,14 +293,16 @@ def _parts(check: Quadrature, used: Quadrature) -> Iterator[tuple[Likelihood, Ru
         yield check.likelihood, check.rule
         return
     assert check.given is not None
-    runs, rule = records.runs(), used.likelihood.rule(check.given)
+    make = used.likelihood.rough_rule if check.is_rough else used.likelihood.rule
+    runs, rule = records.runs(), make(check.given)
     for start in range(0, len(runs), CORES):
         subjects = np.concatenate(runs[start : start + CORES])
         yield Likelihood(records, check.time_nodes, subjects=subjects), rule
 
 
-def _shift(nodes: Floats, time: Floats) -> Shift:
-    return Shift(*(float(np.abs(each).max()) for each in (nodes, time, nodes + time)))
+def _shift(nodes: Floats, time: Floats, shortcut: Floats | float = 0.0) -> Shift:
+    parts = nodes, time, nodes + time + shortcut, shortcut
+    return Shift(*(float(np.max(np.abs(each))) for each in parts))
 
 
 def at_maximum(quadrature: Quadrature, params: Floats, covariance: Floats, cores: int) -> Shift:
@@ -305,29 +328,60 @@ def reweighted_move(draws: Floats, change: Floats) -> Floats:
     return (softmax(change) - 1 / len(draws)) @ np.hstack([standardised(draws), squares])
 
 
+type Corrected = tuple[Quadrature, Correction | None]
+
+
 def measure(
-    quadrature: Quadrature, correction: Correction | None, draws: Floats, x: Floats, cores: int
+    full: Corrected,
+    shortcut: Corrected | None,
+    draws: Floats,
+    x: Floats,
+    cores: int,
+    is_normal: bool = False,
 ) -> Shift:
-    """Check the rules on `draws` of the parameters, shape (draws, parameters), which are at `x`."""
+    """Check the rules on `draws` of the parameters, shape (draws, parameters), which are at `x`.
 
-    def evaluate(each: Quadrature) -> Floats:
-        def totals(part: Likelihood, rule: Rule) -> Floats:
-            return np.array(spread(lambda p: part.total(p, rule), draws, cores))
+    The draws are in random order. Each step to a finer rule is measured on as many as it needs.
+    """
+    quadrature, correction = full
+    known: dict[Quadrature, Floats] = {}
 
-        return np.sum([totals(*pair) for pair in _parts(each, quadrature)], axis=0)
+    def evaluate(each: Quadrature, terms: Correction | None, count: int) -> Floats:
+        def totals(part: Likelihood, rule: Rule, params: Floats) -> Floats:
+            return np.array(spread(lambda p: part.total(p, rule), params, cores))
 
-    def move(coarse: Quadrature, fine: Quadrature, corrected: Floats | float = 0.0) -> Floats:
-        if coarse == fine:
+        if len(old := known.get(each, np.empty(0))) < count:
+            new = [totals(*pair, draws[len(old) : count]) for pair in _parts(each, quadrature)]
+            known[each] = np.r_[old, np.sum(new, axis=0)]
+        return known[each][:count] + ([terms(point)[0] for point in x[:count]] if terms else 0)
+
+    def move(coarse: Corrected, fine: Corrected, count: int) -> Floats:
+        if coarse[0] == fine[0]:
             return np.zeros(2 * draws.shape[1])
-        return reweighted_move(draws, evaluate(fine) - evaluate(coarse) - corrected)
+        return reweighted_move(draws[:count], evaluate(*fine, count) - evaluate(*coarse, count))
+
+    def plain(pair: tuple[Quadrature, Quadrature]) -> tuple[Corrected, Corrected]:
+        return (pair[0], None), (pair[1], None)
 
     if correction is None or correction.reference == quadrature:
-        return _shift(move(*quadrature.node_check()), move(*quadrature.time_check()))
-    reference = correction.reference
-    left = move(quadrature, reference, np.array([correction(each)[0] for each in x]))
-    if correction.time_error is None:
-        nodes, time, both = _shift(left, move(*reference.time_check()))
+        steps, error = [plain(quadrature.node_check())], 0.0
     else:
-        nodes, time = float(np.abs(left).max()), correction.time_error
-        both = max(nodes, time)
-    return Shift(max(nodes, correction.error), time, max(both, correction.error))
+        steps, error = [(full, (correction.reference, None))], correction.error
+    time_error = shortcut and shortcut[1] and shortcut[1].time_error
+    steps.append(plain(quadrature.time_check()) if time_error is None else (full, full))
+    steps.append((shortcut or full, full))
+    is_dear = (correction.reference if correction else quadrature).work > _DEAR_CHECK
+    counts = [min(_CHECKED_AT[0 if is_normal and is_dear else 1], len(draws))] * len(steps)
+    while True:
+        moves = [move(*step, count) for step, count in zip(steps, counts, strict=True)]
+        shift, sizes = _shift(*moves), np.abs(moves).max(axis=1)
+        # One draw far out can fail a rule narrowly. More draws cost less than a new run.
+        is_open = (sizes > TOLERANCE / 3) & (np.array(counts) < len(draws))
+        is_sure = shift.both < TOLERANCE / (2 if min(counts) < _CHECKED_AT[1] else 1)
+        is_lost = not shift.both < 4 * TOLERANCE or (shift.time > TOLERANCE and not is_open[1])
+        if is_sure or is_lost or not is_open.any():
+            break
+        worst = int(np.argmax(sizes * is_open))
+        counts[worst] = min(next(n for n in _CHECKED_AT if n > counts[worst]), len(draws))
+    both = np.max([shift.both, error, time_error or 0.0])
+    return shift._replace(nodes=max(shift.nodes, error), both=float(both))

@@ -16,7 +16,7 @@ from .._model.priors import Priors
 from .._model.records import Records
 from .._model.replacements import read_priors
 from .._quadrature.rules import FINE_TIME_NODES, Integration
-from .plan import Plan
+from .plan import WITH_SHORTCUT, Plan
 from .sampling import Options, Run, sample
 
 
@@ -102,6 +102,7 @@ class BoundModel:
             integration,
             options.threads,
             widen=priors is None,
+            most_nodes=WITH_SHORTCUT,
         )
         return sample(plan.with_shortcut(), options)
 

@@ -16,7 +16,7 @@ from .._model.classes import even_classes
 from .._model.priors import Priors
 from .._model.records import Records
 from .._progress import stage
-from .._quadrature.rules import pointwise_rule
+from .._quadrature.rules import GaussHermite, pointwise_rule
 from .._threads import spread
 from .._typing import Floats
 from . import influence
@@ -28,6 +28,7 @@ from .starts import class_starts
 from .whitening import Whitening
 
 _REFINEMENTS, _WIDENINGS = 12, 8
+_DEAR = 500_000  # the `work` of a gradient
 _COMPARABLE = 3.0  # a mode this far below the best in log mass holds a twentieth as much
 _SAME_FIT = 1.0  # the norm of a change in subjects' log-likelihoods is about its length in sds
 _UNCERTAIN_SCALE = 0.12  # the sd of a log scale, past which its posterior is far from log-normal
@@ -51,8 +52,12 @@ class Laplace:
         space = Space(quadrature.likelihoods.records.design, priors)
         if priors.effects.has_many_modes or quadrature.likelihoods.records.is_mixture:
             return cls._among_many(quadrature, space, tolerance, cores)
+        start = None
+        if (cheap := _for_searching(quadrature)) is not quadrature:
+            rough = _search(cheap, space, 2 * tolerance, cores)
+            start = rough if rough.is_peak and rough.distance < 10 * tolerance else None
         while True:
-            mode = _search(quadrature, space, tolerance, cores)
+            mode, start = _search(quadrature, space, tolerance, cores, start), None
             if mode.distance < 10 * tolerance or (finer := quadrature.refine(2, 1)) == quadrature:
                 return cls(space, quadrature, mode, tolerance, cores)
             quadrature = finer
@@ -66,7 +71,8 @@ class Laplace:
         labels, subjects = class_labels(records, space.priors), len(records.cohort)
         starts = cls._starts(records, space, cores)
         stage("Searching from many starts")
-        density = log_density(quadrature, space, cores)
+        cheap = _for_searching(quadrature)
+        density = log_density(cheap, space, cores)
         peaks = spread(lambda x: rough_maximum(density, space, subjects, x), starts, cores)
         peaks.sort(key=lambda peak: -peak[0])
         modes: list[Mode] = []
@@ -74,7 +80,7 @@ class Laplace:
             if labels is not None:
                 x = _locate(space, labels.in_order(space.at(x).params))
             if height > peaks[0][0] - 5 * _COMPARABLE and _is_new(space, x, modes, labels):
-                mode = _search(quadrature, space, tolerance, cores, x)
+                mode = _search(cheap, space, tolerance, cores, x)
                 if _is_new(space, mode.x, modes, labels):
                     modes.append(mode)
         if records.is_mixture and not (labels and labels.is_symmetric):
@@ -82,9 +88,9 @@ class Laplace:
         masses = np.array([density(m.x)[0] + np.linalg.slogdet(m.root)[1] for m in modes])
         gaps = np.sort(masses - masses.max())[-2::-1]
         rivals = tuple(gaps[gaps > -_COMPARABLE].tolist())
-        return cls(
-            space, quadrature, modes[masses.argmax()], tolerance, cores, rivals, None, tuple(modes)
-        )
+        best = modes[masses.argmax()]
+        found = cls(space, cheap, best, tolerance, cores, rivals, None, tuple(modes))
+        return found if cheap is quadrature else found.moved(quadrature=quadrature)
 
     @classmethod
     def _starts(cls, records: Records, space: Space, cores: int) -> list[Floats]:
@@ -244,12 +250,20 @@ def log_density(
     return corrected
 
 
+def _for_searching(quadrature: Quadrature) -> Quadrature:
+    """Return a rule with one node, if that saves enough to pay for a second search."""
+    if not quadrature.chooses_nodes:
+        return quadrature
+    cheap = quadrature.rough(GaussHermite(1))
+    return cheap if quadrature.work > max(2.5 * cheap.work, _DEAR) else quadrature
+
+
 def _search(
     quadrature: Quadrature,
     space: Space,
     tolerance: float,
     cores: int,
-    start: Floats | None = None,
+    start: Mode | Floats | None = None,
 ) -> Mode:
     subjects = len(quadrature.likelihoods.records.cohort)
     return find_mode(

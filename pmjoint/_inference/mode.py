@@ -111,6 +111,11 @@ def find_mode(
     origin = np.zeros(len(free))
     if objective(origin)[0] == _FAILED:
         raise SpecificationError("The log density is not finite at the start. Check the priors.")
+    # In more dimensions, a given distance is less in each.
+    least_slope, most_drift = (
+        tolerance / max(10, 2 * len(free) ** 0.5),
+        max(2, len(free) ** 0.5 / 2),
+    )
     drift, is_peak = np.inf, False  # sds from where the curvature was last measured
     distance, target = np.inf, x
     for attempt in range(_ROUNDS):
@@ -119,9 +124,9 @@ def find_mode(
             # So close, a rule's roughness can stall a line search. Newton's step needs no values.
             x[free], drift = target[free], drift + distance
         else:
-            drift += objective.descend(0.3 if is_rough else tolerance / 10, 40)[1]
+            drift += objective.descend(0.3 if is_rough else least_slope, 40)[1]
         slope = objective(origin)[1]
-        if drift > 0.2 + 2 * tolerance or np.linalg.norm(slope) > tolerance:
+        if drift > 0.2 + tolerance * most_drift or np.linalg.norm(slope) > tolerance:
             steps, calls = _STEP * np.eye(len(free)), objective.calls
             curvature = (np.array([g for _, g in spread(objective, steps, cores)]) - slope) / _STEP
             objective.calls = calls + len(steps)  # threads may have missed each other's counts

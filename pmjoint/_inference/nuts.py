@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 
 from .._typing import Bools, Floats
 from .mode import LogDensity
@@ -113,7 +114,8 @@ def run(
         [np.dtype(float)],
         [(size,)],
         ["z"],
-        make_initial_point_fn=lambda seed: np.random.default_rng(seed).uniform(-2, 2, size),
+        # nutpie's first metric is 1 / |gradient|, which is then about 1, as it should be.
+        make_initial_point_fn=lambda seed: np.random.default_rng(seed).choice([-1.2, 1.2], size),
     )
     trace = nutpie.sample(
         model,
@@ -125,18 +127,29 @@ def run(
         maxdepth=MAX_DEPTH,
         target_accept=settings.target_accept,
         progress_bar=progressbar,
-        save_warmup=False,
+        return_raw_trace=True,
         **(_EXACT_NORMAL if settings.exact_normal else {}),
     )
     error = errors[0] if errors else None
-    if "z" not in trace["posterior"] or not trace["posterior"]["z"].count():
-        return Chains(np.empty((0, 0, size)), {}, True, error)
-    z = trace["posterior"]["z"].to_numpy()
+    # The raw tables spare the 25 ms that a tree takes to build.
+    every = [_after_warm_up(a, b, size) for a, b in zip(*trace.get_arrow_trace(), strict=True)]
     # Interrupted chains differ in length. Keep the rectangle that holds the most draws.
-    lengths = (~np.isnan(z[:, :, 0])).sum(axis=1)
+    lengths = np.array([(~np.isnan(each["z"][:, 0])).sum() for each in every])
+    if not lengths.any():
+        return Chains(np.empty((0, 0, size)), {}, True, error)
     length = max(lengths, key=lambda n: n * (lengths >= n).sum())
-    kept = np.flatnonzero(lengths >= length)
-    found = trace["sample_stats"]
-    statistics = {new: found[old].to_numpy()[kept, :length] for old, new in _STATISTICS.items()}
+    kept = [each for each, own in zip(every, lengths, strict=True) if own >= length]
+    statistics = {name: np.array([each[name][:length] for each in kept]) for name in kept[0]}
     statistics["reached_max_treedepth"] = statistics["tree_depth"] >= MAX_DEPTH
-    return Chains(z[kept, :length], statistics, (len(kept), length) != (chains, draws), error)
+    return Chains(statistics.pop("z"), statistics, (len(kept), length) != (chains, draws), error)
+
+
+def _after_warm_up(draws: Any, statistics: Any, size: int) -> dict[str, Any]:
+    """Read one chain's Arrow tables."""
+    draws, statistics = pa.record_batch(draws), pa.record_batch(statistics)
+    found = {
+        new: statistics[old].to_numpy(zero_copy_only=False) for old, new in _STATISTICS.items()
+    }
+    found["z"] = draws["z"].flatten().to_numpy().reshape(-1, size)
+    first = statistics["tuning"].to_numpy(zero_copy_only=False).sum()
+    return {name: values[first:] for name, values in found.items()}

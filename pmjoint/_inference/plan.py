@@ -1,7 +1,8 @@
 """What is settled before sampling: the formulation, the integration and the whitening."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -9,41 +10,58 @@ import numpy as np
 from .._errors import SpecificationError, choose
 from .._model.priors import Priors
 from .._model.records import Records
-from .._quadrature.rules import GRID_DIRECTIONS, Integration
+from .._quadrature.rules import GRID_DIRECTIONS, GaussHermite, Integration
 from .._threads import spread
 from .._typing import Floats, Ints
-from .accuracy import TOLERANCE, Correction, Probe, Quadrature, Shift, measure
+from .accuracy import (
+    FAR_OUT,
+    MOST_CHECKED,
+    TOLERANCE,
+    Corrected,
+    Correction,
+    Probe,
+    Quadrature,
+    Shift,
+    measure,
+)
 from .diagnostics import thinned
 from .laplace import Laplace, class_labels, log_density
 from .mode import LogDensity
-from .shortcut import find_shortcut
+from .shortcut import MORE_POINTS, NODES, SUBJECTS, TIMES, find_shortcut, with_slopes_at
 from .space import Space
 from .whitening import Whitening, has_long_tail
 
 MAX_SAMPLED = 25_000  # subjects times effects, past which "auto" stays marginal
-_MANY_NODES, _MANY_IN_CHECK = 50, 2000  # past which sampling the effects is the faster
-_CORRECTED_AT, _CHECKED_AT = 24, 100  # draws
+# The nodes of a rule, and of its reference, past which sampling the effects is the faster.
+WITH_SHORTCUT, WITHOUT_SHORTCUT = (2000, 6000), (50, 2000)
+_MOST_DIRECTIONS = 8  # past which no rule that can be afforded checks the others
+_SAMPLED_WORK = 12  # gradients under one node, for the same ESS as one under a marginal rule
+_NORMAL_REACH, _NORMAL_SD = 6.0, 1.3  # of z, in a posterior that has no long tail
+_SHORT_STEPS = 4000  # dimensions, past which steps are too short to stick in a long tail
+_CORRECTED_AT = 24  # draws
 _TOLERANCE = 0.5  # sds from the mode; warm-up does the rest
 
 
-def _prefer_sampled(quadrature: Quadrature, reference: Quadrature) -> bool:
-    """Say if sampling the effects would be faster than integrating them out."""
+def _is_too_dear(quadrature: Quadrature, reference: Quadrature, most: tuple[int, int]) -> bool:
+    """Say if a rule or its reference has over the `most` nodes, where sampled effects can serve."""
     q, rank = quadrature.likelihood.effects.q, quadrature.likelihood.rank
     if rank <= GRID_DIRECTIONS and quadrature.likelihoods.records.design.has_curved_markers:
         return False  # sampled, their effects have funnels and second modes
+    if rank > _MOST_DIRECTIONS:
+        return True
     sizes = [each.integration.size(q, rank) for each in (quadrature, reference)]
     # In one or two directions, many nodes mean a skewed integrand, which samples badly.
-    return rank > GRID_DIRECTIONS or (
-        rank > 2 and (sizes[0] > _MANY_NODES or sizes[1] > _MANY_IN_CHECK)
-    )
+    return rank > 2 and (sizes[0] > most[0] or sizes[1] > most[1])
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     laplace: Laplace
     is_sampled: bool
+    prefer_sampled: Callable[[Quadrature, Quadrature], bool]  # to a rule and its reference
     may_sample: bool  # the choice of formulation is ours
-    shortcut: tuple[Quadrature, Correction] | None = None
+    shortcut: Corrected | None = None
+    is_mended: bool = False  # the shortcut has failed a check once
 
     @classmethod
     def make(
@@ -54,6 +72,7 @@ class Plan:
         integration: Integration | None,
         cores: int,
         widen: bool = True,
+        most_nodes: tuple[int, int] = WITHOUT_SHORTCUT,
     ) -> Self:
         """Unless told not to `widen`, this widens default priors that overrule the data."""
         choose(dict.fromkeys(["auto", "marginal", "sampled"]), formulation, "formulation")
@@ -68,64 +87,105 @@ class Plan:
         quadrature = Quadrature.first(records, integration)
         is_small = len(records.cohort) * effects.q <= MAX_SAMPLED
         may_sample = formulation == "auto" and is_small and not is_discrete and not integration
-        is_sampled = formulation == "sampled" or (
-            may_sample and _prefer_sampled(quadrature, quadrature)
-        )
+        prefer_sampled = partial(_is_too_dear, most=most_nodes) if may_sample else lambda *_: False
+        is_sampled = formulation == "sampled" or prefer_sampled(quadrature, quadrature)
         if is_sampled:
             quadrature = quadrature.for_sampled_effects()
-        prefer_sampled = _prefer_sampled if may_sample and not is_sampled else lambda *_: False
         laplace = Laplace.find(quadrature, priors, _TOLERANCE, cores).straighten_scales()
         laplace = laplace.refine_quadrature(4 if is_small else 1, prefer_sampled)
         if records.is_large:
             laplace = laplace.moved(quadrature=laplace.quadrature.on(records)).refine_quadrature(1)
         if widen:
             laplace = laplace.widen_priors()
-        return cls(laplace, is_sampled, may_sample)._in_best_formulation()
+        return cls(laplace, is_sampled, prefer_sampled, may_sample)._in_best_formulation()
 
-    def with_shortcut(self, may_subsample: bool = True) -> Self:
+    def with_shortcut(self, first: int = SUBJECTS) -> Self:
         if self.is_sampled:
             return self
-        plan = replace(self, shortcut=find_shortcut(self.laplace, may_subsample))
+        plan = replace(self, shortcut=find_shortcut(self.laplace, first))
         # A long tail rests on a few subjects, whom a subsample lacks.
         if plan._is_subsampled and plan.has_long_tail(self.laplace.cores):
-            return self.with_shortcut(False)
+            return self.with_shortcut(NODES)
+        used = plan._sampled_with[0]
+        is_dear = used.work > _SAMPLED_WORK * self.quadrature.rough(GaussHermite(1)).work
+        if self.may_sample and is_dear and _is_too_dear(used, used, WITHOUT_SHORTCUT):
+            return self._sampled()
         return plan
+
+    def after_failure_of(self, failed: Self) -> Self:
+        """Return what to sample with, where the draws of a coarser plan could not be reweighted."""
+        plain = replace(self, shortcut=None)
+        if self.quadrature == failed.quadrature:
+            return plain.with_shortcut(NODES) if failed._is_subsampled else plain
+        # The points that a search looks at did not show the error, so it would come back.
+        is_finer_in_time = self.quadrature.time_level > failed.quadrature.time_level
+        return plain if is_finer_in_time else plain.with_shortcut(TIMES)
 
     @property
     def _is_subsampled(self) -> bool:
         return self._sampled_with[0].likelihoods is not self.quadrature.likelihoods
 
     def _in_best_formulation(self) -> Self:
-        laplace = self.laplace
-        if self.is_sampled or (
-            self.may_sample and _prefer_sampled(laplace.quadrature, laplace.reference)
-        ):
-            # The correction is to the marginal likelihood, which the sampler no longer sees.
-            quadrature = laplace.reference.for_sampled_effects()
-            laplace = replace(laplace, quadrature=quadrature, correction=None)
-            return replace(self, laplace=laplace, is_sampled=True)
+        if self.is_sampled or self.prefer_sampled(self.quadrature, self.laplace.reference):
+            return self._sampled()
         return self
+
+    def _sampled(self) -> Self:
+        # The correction is to the marginal likelihood, which the sampler no longer sees.
+        quadrature = self.laplace.reference.for_sampled_effects()
+        quadrature.likelihood.keep_modes(self.laplace.params)
+        laplace = replace(self.laplace, quadrature=quadrature, correction=None)
+        return replace(self, laplace=laplace, is_sampled=True, shortcut=None)
 
     def refined(self, shift: Shift, z: Floats) -> Self | None:
         """Answer a failed check with finer rules, corrected at the draws `z`, if there are any."""
-        if not any(shift.steps):
+        if not shift.has_failed:
             return None
-        if self.shortcut is not None:
-            return (
-                self.with_shortcut(False) if self._is_subsampled else replace(self, shortcut=None)
-            )
-        if (quadrature := self.quadrature.refine(*shift.steps)) == self.quadrature:
-            return None
+        is_near = shift.nodes < 2 * TOLERANCE and shift.shortcut < 3 * TOLERANCE
+        if self.shortcut and is_near and not self.is_mended:
+            return self._mended(shift.steps[1], self.x(thinned(z, MORE_POINTS)))
+        quadrature = self.quadrature.refine(*shift.steps)
+        # Draws that are far out say nothing of the other rules.
+        if quadrature == self.quadrature or (self.shortcut and not shift.shortcut < FAR_OUT):
+            return self.shortcut and replace(self, shortcut=None)
         laplace, correction = self.laplace, None
         if quadrature.chooses_nodes and not self.is_sampled:
             probe = Probe(
                 self.space, laplace.mode, self.x(thinned(z, _CORRECTED_AT)), laplace.cores
             )
-            quadrature, correction = probe.choose_nodes(
-                quadrature, _prefer_sampled if self.may_sample else lambda *_: False
-            )
+            quadrature, correction = probe.choose_nodes(quadrature, self.prefer_sampled)
         laplace = replace(laplace, quadrature=quadrature, correction=correction)
-        return replace(self, laplace=laplace)._in_best_formulation()
+        return replace(self, laplace=laplace, shortcut=None)._in_best_formulation()
+
+    def _mended(self, steps: int, points: Floats) -> Self:
+        """Keep the shortcut, with its slopes measured at `points`, and go `steps` up in time."""
+
+        def finer(quadrature: Quadrature, terms: Correction | None) -> Corrected:
+            quadrature = quadrature.refine(0, steps)
+            quadrature.likelihood.keep_modes(self.laplace.params)
+            return quadrature, terms and terms._replace(reference=terms.reference.refine(0, steps))
+
+        quadrature, correction = finer(self.quadrature, self.laplace.correction)
+        laplace = replace(self.laplace, quadrature=quadrature, correction=correction)
+        cheap, terms = finer(*self._sampled_with)
+        assert terms is not None
+        shortcut = cheap, with_slopes_at(points, laplace, cheap, terms)
+        return replace(self, laplace=laplace, shortcut=shortcut, is_mended=True)
+
+    def log_densities(self, z: Floats, cores: int) -> Floats:
+        """Return the values of `density` at draws (draws, size), sparing a marginal's gradient."""
+        if self.is_sampled:
+            density = self.density(1)
+            return np.array(spread(lambda each: density(each)[0], z, cores))
+        quadrature, correction = self._sampled_with
+        likelihood, rule = quadrature.likelihood, quadrature.rule
+
+        def value(z: Floats) -> float:
+            log_jacobian, x = self.whitening.transform(z)
+            point, more = self.space.at(x), correction(x)[0] if correction else 0.0
+            return log_jacobian + point.log_prior + likelihood.total(point.params, rule) + more
+
+        return np.array(spread(value, z, cores))
 
     @property
     def space(self) -> Space:
@@ -136,7 +196,7 @@ class Plan:
         return self.laplace.quadrature
 
     @property
-    def _sampled_with(self) -> tuple[Quadrature, Correction | None]:
+    def _sampled_with(self) -> Corrected:
         return self.shortcut or (self.quadrature, self.laplace.correction)
 
     @cached_property
@@ -149,14 +209,11 @@ class Plan:
 
     def check_integration(self, z: Floats, cores: int) -> Shift:
         """Measure the error of the integration at some of the draws (chains, draws, size)."""
-        for count in (_CHECKED_AT, 5 * _CHECKED_AT):
-            x = self.x(thinned(z, count))
-            params = np.array([self.space.at(each).params for each in x])
-            shift = measure(*self._sampled_with, params, x, cores)
-            # One draw far out can fail a rule narrowly. More draws cost less than a new run.
-            if not TOLERANCE < shift.both < 6 * TOLERANCE:
-                break
-        return shift
+        x = self.x(np.random.default_rng(0).permutation(thinned(z, MOST_CHECKED)))
+        params = np.array([self.space.at(each).params for each in x])
+        full, own = (self.quadrature, self.laplace.correction), z[..., : self.space.size]
+        is_normal = np.abs(own).max() < _NORMAL_REACH and own.std(axis=(0, 1)).max() < _NORMAL_SD
+        return measure(full, self.shortcut, params, x, cores, bool(is_normal))
 
     @cached_property
     def size(self) -> int:
@@ -185,6 +242,8 @@ class Plan:
         return bool(self.laplace.rivals)
 
     def has_long_tail(self, cores: int) -> bool:
+        if self.size > _SHORT_STEPS:
+            return False
         return has_long_tail(self.density(cores), self.size, self.space.size)
 
     @property

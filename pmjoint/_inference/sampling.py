@@ -1,7 +1,7 @@
 """Samples until the checks pass: more care for divergences, finer rules, and more draws."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
@@ -12,9 +12,10 @@ from .._progress import stage
 from .._threads import CORES
 from .._typing import Floats, Ints, Seed
 from . import nuts
-from .accuracy import Shift
+from .accuracy import FAR_OUT, TOLERANCE, Shift
 from .diagnostics import Diagnostics
 from .mode import LogDensity
+from .reweighting import reweighted
 
 MAX_VALUES = 250_000_000  # chains times draws times dimensions
 _DRAWS, _MOST_DRAWS = 1000, 8000
@@ -91,6 +92,10 @@ class Target(Protocol):
 
     def refined(self, shift: Shift, z: Floats) -> Self | None: ...
 
+    def after_failure_of(self, failed: Self) -> Self: ...
+
+    def log_densities(self, z: Floats, cores: int) -> Floats: ...
+
 
 @dataclass(frozen=True, eq=False)
 class Run[T: Target]:
@@ -114,7 +119,7 @@ def sample[T: Target](plan: T, options: Options) -> Run[T]:
     """Sample. An interrupt or an error ends it early, and is raised only if no draws are left."""
     rng, began, run = np.random.default_rng(options.random_seed), time.perf_counter(), None
     try:
-        for attempt in _attempts(plan, options, rng):
+        for attempt in _Sampler(plan, options, rng).attempts():
             # A fresh start that was cut short may hold less than the run before it.
             if (
                 run is None
@@ -133,73 +138,113 @@ def sample[T: Target](plan: T, options: Options) -> Run[T]:
     return replace(run, seconds=time.perf_counter() - began, seed=int(rng.integers(2**63)))
 
 
-def _attempts[T: Target](plan: T, options: Options, rng: np.random.Generator) -> Iterator[Run[T]]:
-    """Yield ever better runs, until one passes the checks or nothing more can be done."""
-    if options.target_accept:
-        schedule = [(options.target_accept, False)]
-    else:
-        schedule = list(_SETTINGS[1:] if plan.has_long_tail(options.threads) else _SETTINGS)
-    run = None
+class _Sampler[T: Target]:
+    """Draws from a `proposal`, and reweights to the `plan` once a check has made that finer."""
 
-    def draw(count: int, join: Callable[[nuts.Chains], nuts.Chains] = lambda new: new) -> Run[T]:
-        accept, exact_normal = schedule[0]
-        tune = options.tune or (80 if exact_normal else plan.tune)
-        return _draw(
-            plan, options, nuts.SamplerSettings(tune, accept, exact_normal), count, rng, join
-        )
-
-    def say(doing: str) -> None:
-        stage(doing, at_once=options.progressbar)
-
-    stage("Sampling")
-    while True:
-        if run is None:
-            yield (run := draw(options.draws or _DRAWS))
-        shift = plan.check_integration(run.chains.z, options.threads)
-        yield replace(run, shift=shift.both)
-        if plan.has_rivals and not any(shift.steps):
-            return
-        finer, divergences = plan.refined(shift, run.chains.z), run.chains.divergences
-        slower = (run.is_stuck or divergences > 0) and len(schedule) > 1
-        schedule = schedule[1:] if slower else schedule
-        if finer is not None:
-            say(f"Sampling again: a finer integration would move the result by {shift.both:.2f} sd")
-            plan, run = finer, None
-        elif slower and run.is_stuck:
-            say("Sampling again with shorter steps, as the chains mixed badly")
-            run = None
-        elif slower:
-            # What came before a divergence is sound. Had the steps been far too long, it is little.
-            lost = int((~run.chains.sound).sum())
-            say(f"Redrawing {lost:,} draws with shorter steps, after {divergences} divergence(s)")
-            yield (run := draw(-(-lost // options.chain_count), run.chains.mended))
+    def __init__(self, plan: T, options: Options, rng: np.random.Generator) -> None:
+        self.plan = self.proposal = plan
+        self.options, self.rng = options, rng
+        if options.target_accept:
+            self.schedule = [(options.target_accept, False)]
         else:
-            done, shortfall = run.params.shape[1], run.diagnostics.shortfall(plan.baselines)
-            most = min(_MOST_DRAWS, MAX_VALUES // (options.chain_count * plan.size))
-            more = min(int(done * np.clip(1.2 * shortfall - 1, 0.3, 2)), most - done)
-            if options.draws or shortfall <= 1 or more < 100 or divergences:
+            self.schedule = list(_SETTINGS[plan.has_long_tail(options.threads) :])
+
+    def attempts(self) -> Iterator[Run[T]]:
+        """Yield ever better runs, until one passes the checks or nothing more can be done."""
+        options, run, shift = self.options, None, None
+        stage("Sampling")
+        while True:
+            if run is None:
+                yield (run := self._run(self._draw(options.draws or _DRAWS)))
+            shift = shift or self.plan.check_integration(run.chains.z, options.threads)
+            yield replace(run, shift=shift.both)
+            if self.plan.has_rivals and not shift.has_failed:
                 return
-            say(f"Drawing {more:,} more in each chain, for a larger effective sample")
-            yield (run := draw(more, run.chains.then))
+            finer, divergences = self.plan.refined(shift, run.chains.z), run.chains.divergences
+            can_slow = len(self.schedule) > 1
+            if finer is not None:
+                run, shift = self._refine(run, finer, shift), None
+                if run is not None:
+                    yield run
+            elif can_slow and run.is_stuck:
+                self._say("Sampling again with shorter steps, as the chains mixed badly")
+                self.schedule, run, shift = self.schedule[1:], None, None
+            elif can_slow and divergences:
+                run, shift = self._redraw(run), None
+                yield run
+            elif more := self._draws_lacking(run):
+                self._say(f"Drawing {more:,} more in each chain, for a larger effective sample")
+                # More draws from the same posterior can only change a close call.
+                shift = shift if shift.both < TOLERANCE / 2 else None
+                yield (run := self._run(run.chains.then(self._draw(more))))
+            else:
+                return
 
+    def _refine(self, run: Run[T], finer: T, shift: Shift) -> Run[T] | None:
+        """Go over to a finer plan, and return the run's draws under it, if they can be kept."""
+        failed, self.plan = self.plan, finer
+        reason = f"a finer integration would move the result by {shift.both:.2f} sd"
+        if not run.is_stuck and finer.size == failed.size:
+            stage(f"Reweighting the draws: {reason}")
+            if (chains := self._reweighted(run.chains)) is not None:
+                return self._run(chains)
+        self._say(f"Sampling again: {reason}")
+        self.plan = self.proposal = finer.after_failure_of(failed)
+        # Under an integration that is far out, the sampler is not to blame.
+        has_trouble = run.is_stuck or run.chains.divergences > 0
+        if has_trouble and shift.both < FAR_OUT and len(self.schedule) > 1:
+            self.schedule = self.schedule[1:]
+        return None
 
-def _draw[T: Target](
-    plan: T,
-    options: Options,
-    settings: nuts.SamplerSettings,
-    draws: int,
-    rng: np.random.Generator,
-    join: Callable[[nuts.Chains], nuts.Chains],
-) -> Run[T]:
-    """Run the chains, and `join` them to any that came before."""
-    count, cores, seed = options.chain_count, options.threads, int(rng.integers(2**63))
-    # With fewer chains than cores, each gradient is spread over them instead.
-    density = plan.density(cores if count < cores else 1)
-    chains = join(
-        nuts.run(density, plan.size, count, draws, settings, cores, seed, options.progressbar)
-    )
-    if not chains.z.size:
-        raise chains.error or KeyboardInterrupt
-    params = plan.params(chains.z)
-    diagnostics = Diagnostics.of(params, plan.rows, chains.divergences)
-    return Run(plan, chains, params, diagnostics, settings)
+    def _redraw(self, run: Run[T]) -> Run[T]:
+        """Keep what came before a divergence. Had the steps been far too long, that is little."""
+        self.schedule, lost = self.schedule[1:], int((~run.chains.sound).sum())
+        count = run.chains.divergences
+        self._say(f"Redrawing {lost:,} draws with shorter steps, after {count} divergence(s)")
+        return self._run(run.chains.mended(self._draw(-(-lost // self.options.chain_count))))
+
+    def _draws_lacking(self, run: Run[T]) -> int:
+        options, plan = self.options, self.plan
+        done, shortfall = run.params.shape[1], run.diagnostics.shortfall(plan.baselines)
+        most = min(_MOST_DRAWS, MAX_VALUES // (options.chain_count * plan.size))
+        more = min(int(done * np.clip(1.2 * shortfall - 1, 0.3, 2)), most - done)
+        is_done = options.draws or shortfall <= 1 or more < 100 or run.chains.divergences
+        return 0 if is_done else more
+
+    def _say(self, doing: str) -> None:
+        stage(doing, at_once=self.options.progressbar)
+
+    @property
+    def _settings(self) -> nuts.SamplerSettings:
+        accept, exact_normal = self.schedule[0]
+        tune = self.options.tune or (80 if exact_normal else self.plan.tune)
+        return nuts.SamplerSettings(tune, accept, exact_normal)
+
+    def _reweighted(self, chains: nuts.Chains) -> nuts.Chains | None:
+        cores = self.options.threads
+        return reweighted(chains, lambda z: self.plan.log_densities(z, cores), self.rng)
+
+    def _draw(self, draws: int) -> nuts.Chains:
+        """Return new draws of the plan."""
+        options, proposal = self.options, self.proposal
+        count, cores, seed = options.chain_count, options.threads, int(self.rng.integers(2**63))
+        # With fewer chains than cores, each gradient is spread over them instead.
+        density = proposal.density(cores if count < cores else 1)
+        chains = nuts.run(
+            density, proposal.size, count, draws, self._settings, cores, seed, options.progressbar
+        )
+        if proposal is self.plan:
+            return chains
+        if chains.interrupted:  # and so never weighted
+            raise chains.error or KeyboardInterrupt
+        if (weighted := self._reweighted(chains)) is not None:
+            return weighted
+        self.proposal = self.plan
+        return self._draw(draws)
+
+    def _run(self, chains: nuts.Chains) -> Run[T]:
+        if not chains.z.size:
+            raise chains.error or KeyboardInterrupt
+        params = self.plan.params(chains.z)
+        diagnostics = Diagnostics.of(params, self.plan.rows, chains.divergences)
+        return Run(self.plan, chains, params, diagnostics, self._settings)

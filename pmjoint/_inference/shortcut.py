@@ -10,23 +10,32 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._quadrature.rules import GaussHermite, rule_sequence
+from .._quadrature.rules import GRID_DIRECTIONS, GaussHermite, rule_sequence
+from .._typing import Floats
 from .accuracy import TOLERANCE, Correction, Probe, Quadrature
 from .laplace import Laplace
 
+SUBJECTS, NODES, TIMES = range(3)
 _STEP = 0.5  # sds, of the differences that give the curvature
 _WORTH_IT = 150_000  # the `work` of a gradient, below which a search costs more than it saves
 _LEAST_GAIN = 1.15
-_MARGIN = 0.7  # of the error that a rule may leave, since a failed check wastes the draws
-_FEWEST_SUBJECTS = 250
+# Multiples of the error that a rule may leave. Between the two, checks and weights cost more.
+_MARGIN, _WIDE_MARGIN = 0.7, 3.0
+_PENALTY = 0.2  # the cost of those at the wide margin, as a share of sampling under the full rule
+MORE_POINTS = 48
+_FEWEST_SUBJECTS = 256
 
 
-def find_shortcut(laplace: Laplace, may_subsample: bool) -> tuple[Quadrature, Correction] | None:
-    """Take fewer subjects, then nodes over b, then over time, as long as the error is quadratic."""
-    best, reference = laplace.quadrature, laplace.reference
+def find_shortcut(laplace: Laplace, first: int) -> tuple[Quadrature, Correction] | None:
+    """Take fewer subjects, then nodes over b, then over time, as long as the error is quadratic.
+
+    It begins with the `first` of those.
+    """
+    best = full = laplace.quadrature
     if not best.chooses_nodes or best.work < _WORTH_IT or not laplace.mode.is_peak:
         return None
-    mode, found = laplace.mode, None
+    mode, reference, found = laplace.mode, laplace.reference, None
+    full.likelihood.keep_modes(laplace.params)
     draws = np.random.default_rng(1).standard_normal((4, laplace.space.size))
     probe = Probe(laplace.space, mode, laplace.around(draws), laplace.cores)
     steps = np.zeros((1 + len(mode.free), len(mode.x)))
@@ -34,22 +43,34 @@ def find_shortcut(laplace: Laplace, may_subsample: bool) -> tuple[Quadrature, Co
     axes = Probe(laplace.space, mode, mode.x + steps, laplace.cores)
     inverse = np.linalg.pinv(steps[1:])
     error = 0.0 if laplace.correction is None else laplace.correction.error
-    for options in (_fewer_subjects, _fewer_nodes, _fewer_times)[0 if may_subsample else 1 :]:
-        for cheaper in options(best):
-            if cheaper.work * _LEAST_GAIN > best.work:
+    cost, is_loose = full.work, False
+    # In a small study, a subsample saves less than fewer nodes do, and errs more.
+    is_small = len(full.likelihoods.records.cohort) < 8 * _FEWEST_SUBJECTS
+    order = [NODES, TIMES, SUBJECTS] if is_small else [SUBJECTS, NODES, TIMES]
+    for kind in (kind for kind in order if kind >= first):
+        for cheaper in (_fewer_subjects, _fewer_nodes, _fewer_times)[kind](best):
+            if cheaper.work * _LEAST_GAIN > cost:
                 break
-            gradients = axes.changes(cheaper, reference)[1]
+            cheaper.likelihood.keep_modes(laplace.params)
+            # The full rule differs from the reference by a slope alone.
+            gradients = axes.changes(cheaper, full)[1]
             curvature = inverse @ (gradients[1:] - gradients[0])
             bend = mode.x, (curvature + curvature.T) / 2
             correction = Correction(reference, np.zeros(len(mode.x)), error, bend)
             correction, left, _ = probe.correct(cheaper, correction)
-            if left < _MARGIN:
-                best, found = cheaper, correction
-                break
+            excess = max(left - _MARGIN, 0) / (_WIDE_MARGIN - _MARGIN)
+            if left < _WIDE_MARGIN and (own := cheaper.work + _PENALTY * excess * full.work) < cost:
+                best, found, cost, is_loose = cheaper, correction, own, excess > 0
+                if not is_loose:
+                    break
         if best.work < _WORTH_IT:
             break
     if found is None:
         return None
+    if is_loose:  # a larger error leaves more noise in the slopes
+        draws = np.random.default_rng(2).standard_normal((MORE_POINTS // 2, laplace.space.size))
+        points = replace(laplace, quadrature=best, correction=found).around(draws)
+        found = with_slopes_at(points, laplace, best, found)
     # Two points show a fine rule's small error over time, which spares the draws that check.
     if (
         not reference.is_coarsest_in_time
@@ -57,6 +78,16 @@ def find_shortcut(laplace: Laplace, may_subsample: bool) -> tuple[Quadrature, Co
     ):
         found = found._replace(time_error=move)
     return best, found
+
+
+def with_slopes_at(
+    points: Floats, laplace: Laplace, cheap: Quadrature, correction: Correction
+) -> Correction:
+    """Measure a shortcut's slopes again, at these x."""
+    probe = Probe(laplace.space, laplace.mode, points, laplace.cores)
+    to_full = probe.correct(cheap, correction._replace(reference=laplace.quadrature))[0]
+    onward = laplace.correction.slopes if laplace.correction else 0.0
+    return correction._replace(slopes=to_full.slopes + onward)
 
 
 def _fewer_subjects(quadrature: Quadrature) -> Iterator[Quadrature]:
@@ -68,9 +99,9 @@ def _fewer_subjects(quadrature: Quadrature) -> Iterator[Quadrature]:
 
 
 def _fewer_nodes(quadrature: Quadrature) -> Iterator[Quadrature]:
-    rules = [GaussHermite(1), *rule_sequence(quadrature.likelihood.rank)[: quadrature.level]]
-    for rule in rules:
-        yield replace(quadrature, given=rule)
+    rank = quadrature.likelihood.rank
+    rules = [GaussHermite(1), *rule_sequence(GRID_DIRECTIONS)[: 1 if rank > GRID_DIRECTIONS else 0]]
+    return map(quadrature.rough, [*rules, *rule_sequence(rank)[: quadrature.level + 1]])
 
 
 def _fewer_times(quadrature: Quadrature) -> Iterator[Quadrature]:

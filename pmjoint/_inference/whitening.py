@@ -44,8 +44,12 @@ class Whitening:
         self.pairs = np.array(pairs, np.intp).reshape(-1, 2)
         self.evidence = np.array(evidence, float).reshape(-1, 2)
 
+    def transform(self, z: Floats) -> tuple[float, Floats]:
+        """Return the log Jacobian, and x."""
+        return unwhiten(z, self.origin, self.matrix, self.pairs, self.evidence, _NO_GRADIENT)
+
     def x(self, z: Floats) -> Floats:
-        return unwhiten(z, self.origin, self.matrix, self.pairs, self.evidence, _NO_GRADIENT)[1]
+        return self.transform(z)[1]
 
     def wrap(self, density: LogDensity) -> LogDensity:
         """Restate a log density of x as one of z."""

@@ -41,7 +41,7 @@ nodes around further modes is differentiated.
 
 from .._model.slots import CURVED, EXPOSURE, FIRST, FORECAST, LOADING, OFFSET, SECOND
 from .._simd.compilation import routine
-from .._simd.lanes import Table, part, sqrt
+from .._simd.lanes import Table, any_lane, part, sqrt
 from .._simd.matrices import fill, sandwich
 from .._typing import Ints
 from .curved import stencils
@@ -88,6 +88,31 @@ def _node_movement(
 
 
 @routine
+def _turn_back(
+    basis: Table, matrix: Table, out: Table, spare: Table, q: int, r: int, rotated: bool
+) -> None:
+    """Write B M B', for an M that is I outside its first r rows and columns.
+
+    That is B B' + C B_r' + B_r C', where B_r is the first r columns of B, and C = B W. W is those
+    of M - I, with the top r rows halved.
+    """
+    for a in range(q):
+        for d in range(r):
+            total = -0.5 * basis[a, d]
+            for c in range(q):
+                total += basis[a, c] * matrix[c, d] * (0.5 if c < r else 1.0)
+            spare[a, d] = total
+    for a in range(q):
+        for c in range(a + 1):
+            total = 0.0
+            for d in range(0 if rotated else a, q):
+                total += basis[a, d] * basis[c, d]
+            for d in range(r):
+                total += spare[a, d] * basis[c, d] + basis[a, d] * spare[c, d]
+            out[a, c] = out[c, a] = total
+
+
+@routine
 def differentiate(
     work: Work,
     q: int,
@@ -128,8 +153,10 @@ def differentiate(
             by_curve, size = 0.0, 1e-100
             for a in range(q):
                 total = 0.0
-                for c in range(q):
+                for c in range(q if a < r else r):
                     total += by_scale[a, c] * s[j, c]
+                if a >= r and adaptive:
+                    total += s[j, a]  # past the first r axes, S is I
                 by_curve -= 0.5 * total * s[j, a]
                 size += s[j, a] * s[j, a]
                 expected[j, 3 + a] -= u[j, 2] * total
@@ -162,12 +189,15 @@ def differentiate(
             if groups[g, KIND] == EXPOSURE or groups[g, KIND] == CURVED:
                 for a in range(groups[g, LOW], groups[g, HIGH]):
                     total = by_offset * work.mode[a]
-                    for d in range(q):
+                    for d in range(0 if rotated else a, q):
                         total += work.basis[a, d] * in_z[d]
                     bar[j, LOADING + a] = total
                 continue
             # Differences spare each family its third and mixed derivatives.
             for slot in range(FIRST, SECOND + 1):
+                if not any_lane(abs(rows[j, slot])):  # the family has no such parameter
+                    bar[j, slot] = expected[j, 1 + slot - FIRST]
+                    continue
                 step = 1e-7 * abs(rows[j, slot]) + 1e-13
                 one = rows[j, FIRST] + (step if slot == FIRST else 0.0)
                 two = rows[j, SECOND] + (step if slot == SECOND else 0.0)
@@ -181,7 +211,10 @@ def differentiate(
             by_scale[a, d] += work.moments[a, d]
         in_z[a] = total
         shift_bar[a] = work.mode[a] + total
-    sandwich(work.basis, by_scale, precision_bar, work.scratch, q, 0.0)
+    if adaptive and 2 * r <= q:
+        _turn_back(work.basis, by_scale, precision_bar, work.scratch, q, r, rotated)
+    else:
+        sandwich(work.basis, by_scale, precision_bar, work.scratch, q, 0.0)
     for a in range(q):
         for c in range(q):
             total = work.mode[a] * shift_bar[c] + in_z[a] * work.mode[c]

@@ -13,6 +13,7 @@ from .._model.slots import CURVED, EXPOSURE, FORECAST, LOADING, WEIGHT
 from .._quadrature.nodes import Nodes
 from .._ragged import ragged
 from .._simd.lanes import WIDTH, aligned
+from .._simd.turns import IN_PYTHON
 from .._typing import Floats, Ints
 from .integral import integrate, memory_size
 from .layout import (
@@ -21,6 +22,7 @@ from .layout import (
     GUIDE,
     KIND,
     LENGTH,
+    MEAN,
     NODES,
     POOLED,
     POSTERIOR,
@@ -79,6 +81,7 @@ class Blocks:
         self._most_rows = int(depths[:, self._groups[:, TABLE]].sum(axis=1).max())
         self._most_modes = MODES if self._groups[:, [ROBUST, LENGTH]].any() else 1
         self._no_offsets = np.zeros(self.count, np.intp)
+        self._starts = _NOTHING
         self.offsets = np.arange(self.count)
 
     def _index(
@@ -158,10 +161,17 @@ class Blocks:
         # Differences take a curve at about ten points for each effect.
         fixed = (
             (rows * self._groups[:, LENGTH]).sum() * (10 * self.q + nodes)
-            + self.count * (100 + 5 * self.q**3)
+            + self.count * (150 + 0.4 * self.q**3)
             + 6 * rows.sum()
         )
-        return float(WIDTH * (fixed + at_nodes * (3 * self.q + nodes) + 4 * self.count * nodes))
+        return float(
+            WIDTH
+            * (fixed + at_nodes * (3 * self.q + 0.15 * self.q**2 + nodes) + 4 * self.count * nodes)
+        )
+
+    def keep_modes(self, params: Floats, nodes: Nodes) -> None:
+        """Have searches under warm nodes start from the means of b under these."""
+        self._starts = self.run(params, nodes, MEAN, extra=self.q)[2]
 
     def scatter(self, values: Floats) -> Floats:
         """Reorder (units, ...) for the kernel. Padding lanes get 0."""
@@ -233,11 +243,13 @@ class Blocks:
             nodes.corrections,
             nodes.tolerance,
             nodes.rotated,
+            self._starts if nodes.is_warm else _NOTHING,
             task,
             self.ones if weights is None else weights,
             _thread.memory,
             values,
             more,
+            IN_PYTHON,
         )
         return values, gradient, more
 

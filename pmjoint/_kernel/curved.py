@@ -7,7 +7,7 @@ those, and `stencils` gets the third derivatives that the adjoint needs in the s
 from .._model import slots
 from .._model.slots import CURVED, LOADING, OFFSET, WEIGHT
 from .._simd.compilation import routine
-from .._simd.lanes import Lanes, Table, exp, lanes, log, part, sqrt, where
+from .._simd.lanes import Lanes, Table, any_lane, exp, lanes, log, part, sqrt, where
 from .._simd.matrices import cholesky, fill
 from .._simd.special import logistic
 from .._typing import Ints
@@ -219,13 +219,23 @@ def stencils(
     for a in range(q):
         size += by_mode[a] * by_mode[a]
     step = _WIDE_STEP / sqrt(size)
+    # Under one node S is I, and the points with k = -1 all fall on 0.
+    distance = lanes(0.0)
+    for a in range(q * q):
+        distance += abs(by_scale[a] - (0.0 if a % (q + 1) else 1.0))
+    is_identity = not any_lane(distance)
     for point in range(2 if is_last else 4 * q):
         i, k, axis = 1.0 - 2.0 * (point % 2), 1.0 - 2.0 * (point // 2 % 2), point // 4
+        copies = 1
+        if is_identity and k < 0:
+            if point > 2:
+                continue
+            copies = 2 * q
         for a in range(q):
             z[a] = i * (
                 step * by_mode[a]
                 if is_last
                 else _WIDE_STEP * ((1.0 if a == axis else 0.0) + k * by_scale[axis, a])
             )
-        weight = 0.5 * i / step if is_last else lanes(k / (8.0 * _WIDE_STEP**2))
+        weight = 0.5 * i / step if is_last else lanes(copies * k / (8.0 * _WIDE_STEP**2))
         _add_point(work, q, first, groups, z, weight, spare if is_last else by_mode)

@@ -12,8 +12,9 @@ import numpy as np
 
 from .._model.slots import FORECAST, LOADING
 from .._simd.compilation import entry_point
-from .._simd.lanes import WIDTH, lane_sum, lanes, part, table
+from .._simd.lanes import WIDTH, lane_sum, lanes, part, table, where
 from .._simd.matrices import fill
+from .._simd.turns import wait_for_turn
 from .._typing import Floats, Ints
 from .adjoint import differentiate
 from .curved import mark_directions
@@ -36,7 +37,7 @@ from .layout import (
     carve,
     work_size,
 )
-from .mixture import MODES, find_other_modes, mixture_size, place_nodes
+from .mixture import MODES, find_other_modes, has_one_mode, mixture_size, place_nodes
 from .nested import nest_nodes
 from .nodes import (
     change_variables,
@@ -51,7 +52,7 @@ from .placement import ascend, rotate, standardise, start_search
 
 def memory_size(rows: int, q: int, groups: int, operations: int, nodes: int, modes: int) -> int:
     """Count the cells of work space that `integrate` needs."""
-    by_node = nodes * modes * (q + 1)
+    by_node = nodes * (modes + 1) * (q + 1)
     return (
         work_size(rows, q, operations) + (3 * q + 1) * q + groups * rows + mixture_size(q) + by_node
     )
@@ -75,11 +76,13 @@ def integrate(
     corrections: Floats,
     tolerance: float,
     rotated: bool,
+    starts: Floats,
     task: int,
     unit_weights: Floats,
     memory: Floats,
     log_integrals: Floats,
     extra: Floats,
+    in_python: Ints,
 ) -> Floats:
     """Write each unit's log integral, and return the gradient of their weighted sum.
 
@@ -106,6 +109,8 @@ def integrate(
     tolerance
         If positive, the points are standard normal nodes, and go around the mode, which is found
         to this tolerance. If 0, they are values of b, and their weights are its prior.
+    starts : (blocks, q, WIDTH)
+        If not empty, each search for a mode starts here, and no other modes are sought.
     unit_weights : (blocks, WIDTH)
         Weights for the gradient, or for DRAW, uniform random numbers.
     log_integrals : (blocks, WIDTH)
@@ -113,7 +118,10 @@ def integrate(
         Takes b (MEAN, DRAW), the nodes' shares (SHARES), the gradient by each node's log weight
         and coordinates (POINTS_GRADIENT), each node's weight and b (NODES), its share and b
         (POSTERIOR), or the risks at FORECAST rows.
+    in_python : (1,)
+        See `turns`.
     """
+    in_python[0] = 0
     size, nodes, r, adaptive = len(params), len(log_weights), points.shape[1], tolerance > 0
     factors, factors_bar = np.empty(2 * size + 1), np.empty(2 * size + 1)
     by_lane, gradient = np.empty((2, len(terms), WIDTH)), np.empty(size)
@@ -138,10 +146,12 @@ def integrate(
     rotated = rotated or is_nested
     for g in range(len(groups)):
         is_curved = groups[g, LENGTH] and (groups[g, IS_EXPOSURE] or not is_nested)
-        if (groups[g, ROBUST] or is_curved) and adaptive and nodes > 1:
+        if (groups[g, ROBUST] or is_curved) and adaptive and nodes > 1 and not len(starts):
             most_modes = MODES
     shares = part(modes, mixture_size(q), 1)
-    slopes = part(shares, nodes * most_modes, r)  # or, with several modes, the nodes around them
+    slopes = part(
+        shares, nodes * (most_modes + 1), r
+    )  # or, with several modes, the nodes around them
     fill(rest, (3 * q + 1) * q, 0.0)
     spread, spread_bar = np.empty(len(covariance)), np.empty(len(covariance))
     for i in range(len(covariance)):
@@ -170,10 +180,13 @@ def integrate(
         value = prior_constant + collapse(work, q, first, groups)
         found, log_volume = 1, lanes(0.0)
         if adaptive:
-            start_search(work, q, first, groups)
+            for a in range(q if len(starts) else 0):
+                work.mode[a] = table(starts)[block * q + a]
+            if not len(starts):
+                start_search(work, q, first, groups)
             if most_modes > 1:
                 ascend(work, q, first, groups, tolerance)
-                found = find_other_modes(work, q, first, groups, modes)
+                found = find_other_modes(work, q, first, groups, modes, is_nested)
             log_volume = ascend(work, q, first, groups, tolerance)
             value += log_volume
         else:
@@ -189,17 +202,26 @@ def integrate(
         if work.operations:
             mark_directions(work, q, first, groups, 0.0)
         z = part(table(points), offsets[block] * r, r)
-        value += change_variables(work, q)
+        value += change_variables(work, q, r)
         for k in range(nodes):
             shares[k] = log_weights[k]
         for k in range(nodes if len(corrections) else 0):
             shares[k] += table(corrections)[offsets[block] + k]
+        # Nested nodes go after any copies of the rule, and replace the first where it is alone.
+        last = found * nodes if found > 1 else 0
+        for k in range(nodes if is_nested else 0):
+            shares[last + k] = shares[k]
+        is_alone = has_one_mode(modes, q)
         if found > 1:
             place_nodes(work, q, modes, found, z, r, nodes, slopes, shares)
-            z = slopes
-        elif is_nested:
-            nest_nodes(work, q, len(outer), first, groups, z, r, nodes, slopes, shares, modes)
-            z = slopes
+        if is_nested:
+            nested, weighed = part(slopes, last * r, r), part(shares, last, 1)
+            nest_nodes(work, q, len(outer), first, groups, z, r, nodes, nested, weighed, modes)
+            for k in range(nodes if last else 0):
+                shares[k] = where(is_alone, weighed[k], shares[k])
+                for a in range(r):
+                    slopes[k, a] = where(is_alone, nested[k, a], slopes[k, a])
+        z = slopes if found > 1 or is_nested else z
         used = nodes * found
         if task & NODES:
             write_nodes(
@@ -269,4 +291,5 @@ def integrate(
         for i in range(len(covariance)):
             if covariance[i] >= 0:
                 gradient[covariance[i]] += spread_bar[i]
+    wait_for_turn(in_python)
     return gradient

@@ -11,12 +11,14 @@ from .._model.effects.base import Rule
 from .._model.histories import Histories
 from .._model.records import Records
 from .._model.rows import Rows, factors
-from .._quadrature.nodes import Nodes
+from .._quadrature.nodes import Nodes, in_every_lane
 from .._quadrature.rules import GaussHermite, Integration
 from .._threads import CORES, spread
 from .._typing import Floats, Ints
 from .blocks import Blocks
 from .shard import Shard
+
+_ROUGH_MODE = 1e-5  # squared sds; a subject's log-likelihood is then good to 0.001
 
 
 def pack(records: Records, run: Ints, time_nodes: int, markers: bool) -> tuple[Shard, Floats]:
@@ -81,7 +83,9 @@ class Likelihood:
         built = spread(lambda run: pack(records, run, time_nodes, markers), self.runs, cores)
         self.shards = [shard for shard, _ in built]
         self.subjects = sum(map(len, self.runs))
-        self._scale = len(records.cohort) / self.subjects if records.only else 1.0
+        self._weights = np.ones(len(self.runs))
+        if records.only and subjects is None:
+            self._weights = np.array([weight for _, weight in records.only])
         self.has_markers = markers
         self.is_robust = records.design.may_have_modes
         self.has_entry = records.is_truncated
@@ -108,12 +112,38 @@ class Likelihood:
 
     def total(self, params: Floats, rule: Rule) -> float:
         """Return the log-likelihood, on one thread."""
-        return self.pointwise(params, rule, 1).sum() * self._scale
+        nodes = rule.nodes(params)
+        return float(self._weights @ [each.pointwise(params, nodes).sum() for each in self.shards])
 
     def work(self, nodes: int) -> float:
         """Estimate the time of a gradient, in that of one row at one node."""
-        every = [b for shard in self.shards for b in (shard, shard.entry) if b]
-        return sum(shard.blocks.work(nodes) for shard in every)
+        return sum(blocks.work(nodes) for blocks in self._blocks)
+
+    @property
+    def _blocks(self) -> list[Blocks]:
+        return [each.blocks for shard in self.shards for each in (shard, shard.entry) if each]
+
+    def warm_rule(self, integration: Integration) -> Rule:
+        """As `rule`, but where there is one mode, it is sought from that of `keep_modes`."""
+        rule = self.rule(integration)
+        if self.is_robust or not self.effects.is_continuous or not integration.adaptive:
+            return rule
+        nodes = integration.place(self.effects.q, self.rank)._replace(is_warm=True)
+        return Rule(lambda params: nodes)
+
+    def rough_rule(self, integration: Integration) -> Rule:
+        """Return the rule around just one mode of each subject, which is found roughly."""
+        nodes = integration.place(self.effects.q, self.rank)
+        tolerance = max(nodes.tolerance, _ROUGH_MODE)
+        if len(nodes.log_weights) == 1:
+            nodes = nodes._replace(points=in_every_lane(np.zeros((1, 1))))
+        nodes = nodes._replace(tolerance=tolerance, guided=True, is_warm=True)
+        return Rule(lambda params: nodes)
+
+    def keep_modes(self, params: Floats) -> None:
+        """Have later searches under a rough rule start from the modes at `params`."""
+        nodes = self.rough_rule(GaussHermite(1)).nodes(params)._replace(is_warm=False)
+        spread(lambda blocks: blocks.keep_modes(params, nodes), self._blocks)
 
     def gradient(
         self, params: Floats, rule: Rule, cores: int = CORES, entry_only: bool = False
@@ -124,10 +154,10 @@ class Likelihood:
             total, gradient, by_nodes = method(self.shards[0], params, nodes)
         else:
             parts = spread(lambda shard: method(shard, params, nodes), self.shards, cores)
-            total, gradient, by_nodes = map(np.add.reduce, zip(*parts, strict=True))
+            total, gradient, by_nodes = (self._weights.dot(x) for x in zip(*parts, strict=True))
         if rule.pullback is not None:
             gradient += rule.pullback(params, by_nodes.reshape(len(nodes.log_weights), -1))
-        return total * self._scale, gradient * self._scale
+        return total, gradient
 
     def _split(self, z: Floats) -> list[tuple[Shard, Floats]]:
         if len(self.shards) == 1:

@@ -69,9 +69,19 @@ def _is_apart(point: Table, modes: Table, q: int, least: float) -> Lanes:
 
 @routine
 def _try_start(
-    work: Work, q: int, first: Ints, groups: Ints, wanted: Lanes, slack: Lanes, modes: Table
+    work: Work,
+    q: int,
+    first: Ints,
+    groups: Ints,
+    wanted: Lanes,
+    slack: Lanes,
+    modes: Table,
+    drop: float,
 ) -> None:
-    """Climb from `work.mode`, and file a new mode among `modes`, which are highest first."""
+    """Climb from `work.mode`, and file a new mode among `modes`, which are highest first.
+
+    A shoulder counts as one if it is less than `drop` below the highest.
+    """
     size = record_size(q)
     found, start = part(modes, MODES * size, 1), part(modes, (MODES + 1) * size, 1)
     _record(work, q, first, groups, start)
@@ -84,7 +94,7 @@ def _try_start(
     _record(work, q, first, groups, found)
     is_new = _is_apart(found, modes, q, 1.0)
     # A start that leads back to a known mode may still lie on a shoulder beyond its nodes' reach.
-    is_shoulder = _is_apart(start, modes, q, 25.0) * (start[0] > modes[0] - _SHOULDER)
+    is_shoulder = _is_apart(start, modes, q, 25.0) * (start[0] > modes[0] - drop)
     for i in range(size):
         found[i] = where(is_new, found[i], start[i])
     found[0] = where(wanted * (is_new + is_shoulder), found[0], _NONE)
@@ -130,7 +140,9 @@ def _step_along(work: Work, q: int, row: Table, peak: Table, sds: float) -> None
 
 
 @routine
-def find_other_modes(work: Work, q: int, first: Ints, groups: Ints, modes: Table) -> int:
+def find_other_modes(
+    work: Work, q: int, first: Ints, groups: Ints, modes: Table, is_nested: bool
+) -> int:
     """Search on from the mode in `work`, and return the most modes that any lane has.
 
     The starts are the peak without the robust values, and for each value that the first mode
@@ -138,6 +150,7 @@ def find_other_modes(work: Work, q: int, first: Ints, groups: Ints, modes: Table
     each side of that peak, along each of its predictors. `work.mode` is left at the highest mode.
     """
     size, slots = record_size(q), LOADING + q
+    drop = -1e300 if is_nested else _SHOULDER  # nested nodes follow a funnel's shoulders
     local = part(modes, (MODES + 2) * size, 1)
     peak, row = part(local, size, 1), part(local, size + q, 1)
     _record(work, q, first, groups, local)
@@ -162,7 +175,7 @@ def find_other_modes(work: Work, q: int, first: Ints, groups: Ints, modes: Table
     for a in range(q):
         work.mode[a] = peak[a]
     if any_lane(slack > _NEGLIGIBLE):
-        _try_start(work, q, first, groups, lanes(1.0), slack, modes)
+        _try_start(work, q, first, groups, lanes(1.0), slack, modes, drop)
 
     number = 1.0
     while any_lane(outliers > number - 0.5):
@@ -175,9 +188,9 @@ def find_other_modes(work: Work, q: int, first: Ints, groups: Ints, modes: Table
                 for slot in range(LOADING + groups[g, LOW], LOADING + groups[g, HIGH]):
                     row[slot] += is_chosen * work.rows[j, slot]
         _fit_value(work, q, row, peak, work.precision)
-        _try_start(work, q, first, groups, outliers > number - 0.5, slack, modes)
+        _try_start(work, q, first, groups, outliers > number - 0.5, slack, modes, drop)
         _fit_value(work, q, row, part(local, 1, 1), part(local, 1 + q, q))
-        _try_start(work, q, first, groups, outliers > number - 0.5, slack, modes)
+        _try_start(work, q, first, groups, outliers > number - 0.5, slack, modes, drop)
         number += 1.0
 
     for g in range(len(groups)):
@@ -187,7 +200,14 @@ def find_other_modes(work: Work, q: int, first: Ints, groups: Ints, modes: Table
                 # Only a start that is well above the first mode's normal can lead to another.
                 fall = 0.5 * _squared_distance(local, work.mode, q)
                 _try_start(
-                    work, q, first, groups, lanes(1.0), min(0.7 * fall - 0.5, _NEGLIGIBLE), modes
+                    work,
+                    q,
+                    first,
+                    groups,
+                    lanes(1.0),
+                    min(0.7 * fall - 0.5, _NEGLIGIBLE),
+                    modes,
+                    drop,
                 )
 
     count = 1
@@ -257,6 +277,11 @@ def place_nodes(
                 own = bump[0] * height if other == m else own
             weight = log_weights[k] + change + log(own / total + 1e-300)
             log_weights[m * nodes + k] = where(mode[0], weight, _NONE)
+
+
+@routine
+def has_one_mode(modes: Table, q: int) -> Lanes:
+    return modes[record_size(q)] < 0.5 * _NONE
 
 
 @register_jitable

@@ -12,8 +12,11 @@ from .placement import density
 
 
 @routine
-def change_variables(work: Work, q: int) -> Lanes:
-    """Write the Gaussian part in terms of z, and return its value at z = 0."""
+def change_variables(work: Work, q: int, r: int) -> Lanes:
+    """Write the Gaussian part in terms of z, and return its value at z = 0.
+
+    Only the first `r` axes vary, so the precision needs only those columns.
+    """
     value = 0.0
     fill(work.linear, q, 0.0)
     for a in range(q):
@@ -23,7 +26,20 @@ def change_variables(work: Work, q: int) -> Lanes:
         value += 0.5 * work.mode[a] * (total + work.shift[a])
         for d in range(q):
             work.linear[d] += total * work.basis[a, d]
-    sandwich(work.basis, work.precision, work.quadratic, work.scratch, q, 1.0)
+    if 2 * r > q:
+        sandwich(work.basis, work.precision, work.quadratic, work.scratch, q, 1.0)
+        return value
+    column = work.scratch
+    for d in range(r):
+        for a in range(q):
+            column[a] = 0.0
+            for c in range(q):
+                column[a] += work.precision[a, c] * work.basis[c, d]
+        for a in range(q):
+            total = 0.0
+            for c in range(q):
+                total += work.basis[c, a] * column[c]
+            work.quadratic[a, d] = total
     return value
 
 

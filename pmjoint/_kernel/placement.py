@@ -133,7 +133,7 @@ def ascend(work: Work, q: int, first: Ints, groups: Ints, tolerance: float) -> L
 
 @routine
 def standardise(work: Work, q: int, first: Ints, groups: Ints) -> None:
-    """Write each row's predictor at the mode, and its loadings on z."""
+    """Write each row's predictor at the mode, and its loadings on z. B is upper triangular."""
     rows = work.rows
     for g in range(len(groups)):
         low, high = groups[g, LOW], groups[g, HIGH]
@@ -148,7 +148,7 @@ def standardise(work: Work, q: int, first: Ints, groups: Ints) -> None:
                 work.u[j, 2] = rows[j, WEIGHT] * min(exp(u), 1.0 / (rows[j, EXTRA] + 1e-300))
             for d in range(q):
                 total = 0.0
-                for a in range(low, high):
+                for a in range(low, min(high, d + 1)):
                     total += rows[j, LOADING + a] * work.basis[a, d]
                 work.s[j, d] = total
 

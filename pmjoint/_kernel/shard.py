@@ -108,7 +108,7 @@ class Shard:
         return self.blocks.scatter(1.0 * q * self.subject[:, None] + np.arange(q)).astype(np.intp)
 
     def _moving_node(self, z: Floats) -> Nodes:
-        return Nodes(z[self._cells], _ONE_NODE, _EXACT_MODE, guided=True)
+        return Nodes(z[self._cells], _ONE_NODE, _EXACT_MODE, guided=True, is_warm=True)
 
     def sampled_gradient(self, params: Floats, z: Floats) -> tuple[float, Floats, Floats]:
         """Return the log density of the data and z, and its gradients by `params` and by z.

@@ -25,6 +25,7 @@ from .measurement import Values
 from .rows import Rows, add_up, for_units, renumbered
 
 SHARD_SIZE = 8192  # subjects; it bounds the memory that building rows takes
+_RARE, _LAST = 30, 16  # subjects, in a sample
 _PILOT = 12_000  # subjects
 _WORTH_A_THREAD = 1000  # subjects
 
@@ -37,7 +38,7 @@ class Records:
     cohort: Cohort
     outcomes: Outcomes
     values: Mapping[str, Values]
-    only: tuple[Ints, ...] = ()  # if given, these runs of subjects stand in for all
+    only: tuple[tuple[Ints, float], ...] = ()  # any runs that stand in for all, with their weights
     knows_classes: bool = False  # the cohort's latent classes are taken as they stand
     _marker_rows: dict[bytes, list[Rows]] = field(default_factory=dict, init=False, repr=False)
     _breaks: dict[Any, Breaks] = field(default_factory=dict, init=False, repr=False)
@@ -106,7 +107,7 @@ class Records:
     def runs(self, subjects: Ints | None = None) -> list[Ints]:
         """Split sorted subjects, by default all, into shards: enough of them to use the cores."""
         if subjects is None and self.only:
-            return list(self.only)
+            return [run for run, _ in self.only]
         subjects = np.arange(len(self.cohort)) if subjects is None else subjects
         n = len(subjects)
         return np.array_split(subjects, max(-(-n // SHARD_SIZE), min(CORES, n // _WORTH_A_THREAD)))
@@ -121,10 +122,19 @@ class Records:
         return self.sample(_PILOT) if self.is_large else self
 
     def sample(self, count: int) -> Self:
-        """Let some subjects stand in for all. They are spread over the outcomes and their times."""
-        order = np.lexsort([self.outcomes.end, self.outcomes.cause])
-        chosen = np.sort(order[((np.arange(count) + 0.5) * len(order) / count).astype(np.intp)])
-        return replace(self, only=tuple(self.runs(chosen)))
+        """Let some subjects stand in for all. They are spread over the outcomes and their times.
+
+        A rare cause's events, and the last to be followed, say too much to be left to chance.
+        """
+        cause, end = self.outcomes.cause, self.outcomes.end
+        kind, sizes = np.unique(cause, return_inverse=True, return_counts=True)[1:]
+        is_kept = ((sizes * count < _RARE * len(end)) & (sizes <= count // 2))[kind]
+        is_kept[np.argsort(end, kind="stable")[-_LAST:]] = True
+        order = np.lexsort([end, cause])
+        rest, count = order[~is_kept[order]], count - _LAST
+        chosen = np.sort(rest[((np.arange(count) + 0.5) * len(rest) / count).astype(np.intp)])
+        runs = [(run, len(rest) / count) for run in self.runs(chosen)]
+        return replace(self, only=((np.flatnonzero(is_kept), 1.0), *runs))
 
     def values_of(self, name: str, run: Ints) -> Values:
         values = self.values[name]

@@ -194,6 +194,13 @@ class PymcTarget:
     def refined(self, shift: Shift, z: Floats) -> Self | None:
         return None
 
+    def after_failure_of(self, failed: Self) -> Self:
+        return self
+
+    def log_densities(self, z: Floats, cores: int) -> Floats:
+        density = self.density(cores)
+        return np.array([density(each)[0] for each in z])
+
     def posterior(self, z: Floats) -> xr.Dataset:
         """Return every variable at these draws, labelled as PyMC would."""
         values, model, variables = self._evaluate(z), self._model, {}

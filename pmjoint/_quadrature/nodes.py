@@ -45,6 +45,7 @@ class Nodes(NamedTuple):
     tolerance: float
     rotated: bool = False
     guided: bool = False  # placed by each family's guide, not by its density
+    is_warm: bool = False  # see `Blocks.keep_modes`
     corrections: Floats = np.empty((0, WIDTH))  # (nodes, WIDTH), added to the log weights
 
 

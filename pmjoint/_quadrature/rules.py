@@ -72,7 +72,7 @@ class GaussHermite:
                 f"and the limit is {MAX_NODES:,}. Use QuasiMonteCarlo(4096), or the default."
             )
         points, log_weights = gauss_hermite(counts)
-        rotated = self.adaptive and (len(counts) < q or len(set(counts)) > 1)
+        rotated = self.adaptive and size > 1 and (len(counts) < q or len(set(counts)) > 1)
         # With three nodes or more, the curvature from just short of the mode serves as well.
         is_working_rule = isinstance(self.nodes, tuple) and min(counts) > 2 and len(counts) >= rank
         tolerance = 3e-3 if is_working_rule else _MODE_TOLERANCE
@@ -158,6 +158,11 @@ def rule_sequence(rank: int) -> list[Integration]:
     if rank > GRID_DIRECTIONS:
         return [QuasiMonteCarlo(64 * 2**step) for step in range(len(_GRIDS))]
     return [GaussHermite(grid[: max(rank, 1)]) for grid in _GRIDS]
+
+
+def lead(level: int) -> int:
+    """Count the steps up the sequence after which every direction has more nodes."""
+    return 1 if level >= _FOR_EACH_SUBJECT else 2
 
 
 def pointwise_rule(rank: int) -> Integration:

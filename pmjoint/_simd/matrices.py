@@ -61,18 +61,22 @@ def sandwich(b: Table, a: Table, out: Table, spare: Table, q: int, transpose: fl
     The flag is a float because numba would compile this once for True and once for False.
     """
     down, across = (1, q) if transpose else (q, 1)
+    # Two sums at a time, since each addition must wait for the one before.
     for i in range(q):
-        for j in range(q):
-            total = 0.0
+        for j in range(0, q, 2):
+            one, two, other = 0.0, 0.0, min(j + 1, q - 1)
             for k in range(q):
-                total += b[i * down + k * across] * a[j, k]
-            spare[i, j] = total
+                one += b[i * down + k * across] * a[j, k]
+                two += b[i * down + k * across] * a[other, k]
+            spare[i, j], spare[i, other] = one, two
     for i in range(q):
-        for j in range(i + 1):
-            total = 0.0
+        for j in range(0, i + 1, 2):
+            one, two, other = 0.0, 0.0, min(j + 1, i)
             for k in range(q):
-                total += spare[i, k] * b[j * down + k * across]
-            out[i, j] = out[j, i] = total
+                one += spare[i, k] * b[j * down + k * across]
+                two += spare[i, k] * b[other * down + k * across]
+            out[i, j] = out[j, i] = one
+            out[i, other] = out[other, i] = two
 
 
 @routine
