@@ -11,7 +11,6 @@ began = time.perf_counter()
 import models  # noqa: E402
 
 import pmjoint as pj  # noqa: E402
-from pmjoint._inference import nuts  # noqa: E402
 
 
 def timed(function, *args, **options):
@@ -19,34 +18,23 @@ def timed(function, *args, **options):
     return function(*args, **options), time.perf_counter() - start
 
 
-def fit(name, folder, formulation):
-    nuts.library()  # as `fit` does; here, so that it counts as import time
-    imported = time.perf_counter() - began
-    result = models.load(name, folder).fit(formulation, **models.QUIET)
-    checks, sampling = result._posterior.diagnostics, result._tree.attrs["sampling_seconds"]
-    main = ["_baseline" not in row for row in checks.rows]
-    return {
-        "used": result.formulation,
-        "import": imported,
-        "other": time.perf_counter() - began - imported - sampling,
-        "sampling": sampling,
-        "ess": checks.ess[main].min(),
-        "rhat": checks.rhat.max(),
-        "divergences": checks.divergences,
-    }
+def fit(name, folder):
+    return {"passed": not models.load(name, folder).fit(**models.QUIET).problems}
 
 
-def refit(name, folder):
-    """Time five seeds in a process that has fitted before, from the files to a checked fit."""
-    models.load(name, folder).fit(**models.QUIET)
+def refit(name, folder, seeds):
+    """Time some seeds in a process that has fitted before, from the files to a checked fit."""
+    models.write("pbc_binary", folder)
+    models.load("pbc_binary", folder).fit(**models.QUIET)
     seconds, sizes, passed = [], [], 0
-    for seed in range(2, 7):
+    for seed in range(2, 2 + int(seeds)):
         options = models.QUIET | {"random_seed": seed}
         result, taken = timed(lambda options=options: models.load(name, folder).fit(**options))
         checks = result._posterior.diagnostics
         sizes.append(checks.ess[["_baseline" not in row for row in checks.rows]].min())
         seconds.append(taken * max(1000 / sizes[-1], 1))
         passed += not result.problems
+        del result, checks  # lest two fits count in the peak of memory
     return {"each": sorted(seconds), "ess": min(sizes), "passed": passed}
 
 
@@ -91,23 +79,22 @@ def predict(name, folder):
     for copies in (1, 100, 1000):
         tables = [t.loc[t.index.repeat(copies)] for t in (visits, subjects)]
         tables = [t.assign(id=t["id"] + 1000 * t.groupby(level=0).cumcount()) for t in tables]
-        figures[100 * copies] = timed(
-            result.predict_risk, *tables, landmark=5, times=[6, 8, 10], draws=200
-        )[1]
+        seconds = timed(result.predict_risk, *tables, landmark=5, times=[6, 8, 10])[1]
+        figures[f"predict_risk, {100 * copies:,} subjects"] = seconds
     return figures
+
+
+def loo(name, folder):
+    result = models.load(name, folder).fit(**models.QUIET)
+    return {f"loo, {len(result.model.study):,} subjects": timed(result.loo)[1]}
 
 
 if __name__ == "__main__":
     job, name, folder, *more = sys.argv[1:]
     if job == "write":
         sys.exit(models.write(name, Path(folder)))
-    figures = {
-        "fit": fit,
-        "refit": refit,
-        "maximize": maximize,
-        "waits": waits,
-        "predict": predict,
-    }[job](name, Path(folder), *more)
+    jobs = {each.__name__: each for each in (fit, refit, maximize, waits, predict, loo)}
+    figures = jobs[job](name, Path(folder), *more)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
         1e9 if sys.platform == "darwin" else 1e6
     )

@@ -64,7 +64,6 @@ PBC_MODELS = {
     "pbc_binary": (BILI | {"hepato": pj.Marker("hepato ~ year", "1", "bernoulli")}, False),
     "pbc_student": ({"bili": pj.Marker("log(bili) ~ year", "year", "student_t")}, False),
     "pbc_spline": ({"bili": CURVES["bili"]}, True),
-    "pbc_three_competing": (THREE, True),
     "pbc_five": (CURVES | COUNTS, True),
 }
 

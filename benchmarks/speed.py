@@ -1,6 +1,6 @@
 """Prints the speed tables, beside JMbayes2 and FastJM where R has them.
 
-    python benchmarks/speed.py [fits] [risks] [large] [waits] [shapes] [--no-peers] [--openmp]
+    python benchmarks/speed.py [fits] [shapes] [large] [calls] [waits] [--no-peers] [--openmp]
                                [--model=pbc_value]
 
 Every figure comes from a fresh process. With the peers, the whole takes about half an hour.
@@ -10,6 +10,7 @@ JMbayes2 gets one thread a chain, its best case. `--openmp` leaves it its defaul
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,11 +21,13 @@ from pathlib import Path
 HERE = Path(__file__).parent
 COMPARED = ("pbc_value", "pbc_competing", "pbc_three", "pbc_binary", "pbc_square", "sim5000")
 COMPARED += ("recurrent1000", "illness1000")
+SHAPES = ("sparse", "pbc_student", "binary_visits", "eight_markers", "pbc_five")
+SHAPES += ("pbc_spline", "many_visits", "many_covariates")
 
 
 def run(*command, **environment):
     """Return the JSON that a command prints last, and the seconds from its start to its exit."""
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"} | environment
+    environment = os.environ | environment
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     began = time.perf_counter()
     done = subprocess.run(
@@ -35,14 +38,9 @@ def run(*command, **environment):
     )
 
 
-def ours(job, name, *more, repeats=1, **environment):
-    """Return the run of median time."""
+def ours(job, name, *more, **environment):
     run(sys.executable, HERE / "job.py", "write", name, FOLDER)
-    runs = [
-        run(sys.executable, HERE / "job.py", job, name, FOLDER, *more, **environment)
-        for _ in range(repeats)
-    ]
-    return sorted(runs, key=lambda each: each["seconds"])[repeats // 2]
+    return run(sys.executable, HERE / "job.py", job, name, FOLDER, *more, **environment)
 
 
 @cache
@@ -52,7 +50,9 @@ def peer(package, name):
     if subprocess.run(["Rscript", "-e", f"library({package})"], capture_output=True).returncode:
         return None
     # With more threads than cores, the chains of JMbayes2 hold each other up.
-    threads = {} if "--openmp" in sys.argv else {"OMP_NUM_THREADS": "1"}
+    threads = (
+        {} if "--openmp" in sys.argv else {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    )
     return run("Rscript", HERE / "peers.R", name, FOLDER, **threads)
 
 
@@ -68,91 +68,76 @@ def row(*cells, header=False):
         print("|" + " --- |" * len(cells))
 
 
-STAGES = ("seconds", "import", "other", "sampling", "ESS", "R-hat", "divergences", "GB")
+@cache
+def one_import():
+    command = sys.executable, "-c", "import pymc, arviz, nutpie"
+    return statistics.median(run(*command)["seconds"] for _ in range(5))
 
 
-def stages(fit):
-    return [
-        *(fit[k] for k in ("seconds", "import", "other", "sampling", "ess")),
-        f"{fit['rhat']:.3f}",
-        fit["divergences"],
-        fit["gb"],
-    ]
+def chosen(names):
+    given = [each.removeprefix("--model=") for each in sys.argv if each.startswith("--model=")]
+    return given or names
+
+
+def over_seeds(figures, unit=1.0):
+    """Return the median time and its range, the lowest ESS, and how many passed their checks."""
+    times = [each / unit for each in figures["each"]]
+    spread, passed = f"{text(min(times))} to {text(max(times))}", figures["passed"]
+    return statistics.median(times), spread, figures["ess"], f"{passed} of {len(times)}"
 
 
 def fits():
     header = ["model", "seconds", "range", "lowest ESS", "passed", "from starting Python"]
     row(*header, "JMbayes2: seconds, ESS", "to ESS 1,000", "times faster", header=True)
-    chosen = [each.removeprefix("--model=") for each in sys.argv if each.startswith("--model=")]
-    for name in chosen or COMPARED:
-        again, fresh = ours("refit", name), ours("fit", name, "auto")
-        other, (least, _, median, _, most), beside = peer("JMbayes2", name), again["each"], [""] * 3
+    for name in chosen(COMPARED):
+        again, fresh = over_seeds(ours("refit", name, 5)), ours("fit", name)
+        other, beside = peer("JMbayes2", name), [""] * 3
         if other:
             aimed = other["seconds"] + other["sampling"] * (1000 / other["ess"] - 1)
-            beside = [f"{other['seconds']:.0f}, {other['ess']:.0f}", aimed, aimed / median]
-        spread = f"{least:.2f} to {most:.2f}"
-        row(
-            name, median, spread, again["ess"], f"{again['passed']} of 5", fresh["seconds"], *beside
-        )
+            beside = [f"{other['seconds']:.0f}, {other['ess']:.0f}", aimed, aimed / again[0]]
+        row(name, *again, fresh["seconds"], *beside)
 
 
-def risks():
-    times, other = ours("predict", "pbc_competing"), peer("JMbayes2", "pbc_competing")
-    row(
-        "predict_risk: 100 subjects",
-        "10,000",
-        "100,000",
-        "GB",
-        "JMbayes2, 100",
-        "times faster",
-        header=True,
-    )
-    beside = [other["predicting"] * 1.0, other["predicting"] / times["100"]] if other else ["", ""]
-    row(times["100"], times["10000"], times["100000"], times["gb"], *beside)
-
-
-def large():
-    row("work", "seconds", "GB", "result", "FastJM seconds", "times faster", header=True)
-    for job, name in [
-        ("maximize", "shared100000"),
-        ("fit", "shared100000"),
-        ("maximize", "shared1000000"),
-    ]:
-        result = ours(job, name, *["auto"] * (job == "fit"))
-        outcome = (
-            f"ESS {result['ess']:,.0f}, R-hat {result['rhat']:.3f}"
-            if job == "fit"
-            else ["not converged", "converged"][result["converged"]]
-        )
-        other = peer("FastJM", name) if name == "shared100000" else None
-        beside = (
-            [other["seconds"] * 1.0, other["seconds"] / result["seconds"]] if other else ["", ""]
-        )
-        row(f"{job}, {int(name[6:]):,} subjects", result["seconds"], result["gb"], outcome, *beside)
-
-
-def waits():
-    unit = sorted(
-        run(sys.executable, "-c", "import pymc, arviz, nutpie")["seconds"] for _ in range(5)
-    )[2]
-    row("wait until sampling starts", "seconds", f"in imports of PyMC ({unit:.2f} s)", header=True)
-    figures = ours("waits", "pbc_competing", NUMBA_CACHE_DIR=str(FOLDER / "empty"))
-    for what in list(figures)[1:-1]:
-        row(what, figures[what], figures[what] / unit)
+def in_imports(names, seeds):
+    unit = f"imports of {one_import():.2f} s"
+    row("model", unit, "range", "lowest ESS", "passed", "GB", header=True)
+    for name in chosen(names):
+        figures = ours("refit", name, seeds(name))
+        row(name, *over_seeds(figures, one_import()), figures["gb"])
 
 
 def shapes():
-    row("model", "formulation", *STAGES, header=True)
-    for name in ("pbc_spline", "pbc_three_competing", "many_visits", "many_covariates", "pbc_five"):
-        fit = ours("fit", name, "auto")
-        row(name, fit["used"], *stages(fit))
+    in_imports(SHAPES, lambda _: 3)
+
+
+def large():
+    in_imports(["sim10000", "sim100000", "sim1000000"], lambda name: 1 if "1000000" in name else 3)
+    if other := peer("FastJM", "shared100000"):
+        seconds = ours("maximize", "shared100000")["seconds"]
+        print(f"\nmaximize, shared100000: {seconds:.1f} s. FastJM: {other['seconds']:.0f} s.")
+
+
+def calls():
+    row("call", "seconds", f"imports of {one_import():.2f} s", header=True)
+    figures = ours("predict", "pbc_competing") | ours("loo", "sim30000")
+    if other := peer("JMbayes2", "pbc_competing"):
+        figures["JMbayes2's predict, 100 subjects"] = other["predicting"] * 1.0
+    for what in (key for key in figures if key not in ("seconds", "gb")):
+        row(what, figures[what], figures[what] / one_import())
+
+
+def waits():
+    row("wait until sampling starts", "seconds", f"imports of {one_import():.2f} s", header=True)
+    figures = ours("waits", "pbc_competing", NUMBA_CACHE_DIR=str(FOLDER / "empty"))
+    for what in list(figures)[1:-1]:
+        row(what, figures[what], figures[what] / one_import())
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (fits, risks, large, waits, shapes)}
+    tables = {table.__name__: table for table in (fits, shapes, large, calls, waits)}
     with tempfile.TemporaryDirectory() as folder:
         FOLDER = Path(folder)
         ours("maximize", "pbc_binary")  # fills the disk cache
-        for chosen in [name for name in sys.argv[1:] if not name.startswith("-")] or tables:
-            tables[chosen]()
+        for table in [name for name in sys.argv[1:] if not name.startswith("-")] or tables:
+            tables[table]()
             print()

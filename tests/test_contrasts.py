@@ -230,7 +230,7 @@ def test_a_large_batch_has_the_limits_of_all_the_draws(marginal):
     visits, subjects = (pd.concat([t, t.assign(id=-t["id"])]) for t in pj.datasets.pbc())
     asked = {"subjects": subjects.drop(columns="status"), "landmark": 2, "times": [2, 3, 8, 14]}
     found, exact = (marginal.predict_risk(visits, **asked, draws=n) for n in (None, 2000))
-    sd = (exact["upper"] - exact["lower"]) / 4 + 1e-4
+    sd = (exact["upper"] - exact["lower"]) / 4 + 0.003  # the error of the integrals at each draw
     errors = (found[["mean", "lower", "upper"]] - exact[["mean", "lower", "upper"]]).abs()
     errors = errors.div(sd, axis=0)
     assert errors["mean"].max() < 0.2

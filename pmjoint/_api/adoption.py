@@ -9,11 +9,12 @@ import numpy as np
 import xarray as xr
 
 from .._errors import SpecificationError, few, suggest
-from .._inference.accuracy import Quadrature, measure
+from .._inference.accuracy import Quadrature
 from .._inference.bound import BoundModel
 from .._inference.diagnostics import evenly_spaced
 from .._inference.posterior import Posterior, record_run, stuck_subjects
 from .._inference.sampling import Options, Run, sample
+from .._inference.shifts import measure
 from .._quadrature.rules import GaussHermite, encode
 from .._report import tree
 from .._report.tree import statistics

@@ -4,12 +4,11 @@ There are two sequences, of rules over b and of rules over time, and each is che
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import ndtri, softmax
 
 from .._kernel.likelihood import Likelihood, Likelihoods
 from .._model.effects.base import Rule
@@ -24,20 +23,15 @@ from .._quadrature.rules import (
     lead,
     rule_sequence,
 )
-from .._threads import CORES, spread
+from .._threads import spread
 from .._typing import Floats
-from .diagnostics import standardised
 from .mode import Mode
 from .space import Space
 
 TOLERANCE = 0.05  # posterior sds by which a finer rule may move a mean
-FAR_OUT = 0.5  # the same, past which the draws are of another posterior
 _CURVED = 0.08  # the relative error in curvature that a corrected rule may have; half that in an sd
 _ROUGH = 0.06  # the sd of the error in the log-likelihood that may be left after correcting it
 _FIRST_TIME_LEVEL = 1
-MOST_CHECKED = 500  # draws
-_CHECKED_AT = (30, 100, 250, MOST_CHECKED)  # the first needs a posterior with no long tail
-_DEAR_CHECK = 3_000_000  # the `work` of a reference, past which that is tried
 _ONE_NODE, _WARM, _MANY_MODES = 0.6, 0.85, 2.5  # factors in the time, from the benchmark models
 _MOST_BEND = 50.0  # in the log-likelihood
 _FAR = 5.0  # sds; after a larger move, the points are no guide
@@ -161,6 +155,9 @@ class Correction(NamedTuple):
         return self.slopes.dot(x) + _MOST_BEND * level, self.slopes + (1 - level**2) * slopes
 
 
+type Corrected = tuple[Quadrature, Correction | None]
+
+
 class Probe:
     """Compares rules by their gradients at a few points x from the posterior.
 
@@ -264,124 +261,3 @@ class Probe:
         )
         move = float(np.abs(moves.mean(axis=0)).max())
         return correction._replace(slopes=correction.slopes + slopes), float(left), move
-
-
-class Shift(NamedTuple):
-    """The most that finer rules would move a posterior mean or sd, in sds."""
-
-    nodes: float
-    time: float
-    both: float
-    shortcut: float = 0.0  # the part that is due to one
-
-    @property
-    def steps(self) -> tuple[int, int]:
-        """How far to refine in each sequence that shares the blame: one step, or two if far out."""
-        blame = np.minimum(2 * np.array([self.nodes, self.time]), self.both)
-        nodes, time = np.fmin(blame / TOLERANCE, 2)  # NaN counts as far out
-        return int(nodes), int(time)
-
-    @property
-    def has_failed(self) -> bool:
-        return not self.both < TOLERANCE
-
-
-def _parts(check: Quadrature, used: Quadrature) -> Iterator[tuple[Likelihood, Rule]]:
-    """Yield the likelihood under `check`. A large study's new rows come a few shards at a time."""
-    records = check.likelihoods.records
-    if check.time_nodes in check.likelihoods or not records.is_large:
-        yield check.likelihood, check.rule
-        return
-    assert check.given is not None
-    make = used.likelihood.rough_rule if check.is_rough else used.likelihood.rule
-    runs, rule = records.runs(), make(check.given)
-    for start in range(0, len(runs), CORES):
-        subjects = np.concatenate(runs[start : start + CORES])
-        yield Likelihood(records, check.time_nodes, subjects=subjects), rule
-
-
-def _shift(nodes: Floats, time: Floats, shortcut: Floats | float = 0.0) -> Shift:
-    parts = nodes, time, nodes + time + shortcut, shortcut
-    return Shift(*(float(np.max(np.abs(each))) for each in parts))
-
-
-def at_maximum(quadrature: Quadrature, params: Floats, covariance: Floats, cores: int) -> Shift:
-    """Check the rules at a maximum, which moves by the covariance times the change in gradient."""
-    sd = np.sqrt(np.maximum(np.diag(covariance), 0))
-
-    def gradient(each: Quadrature) -> Floats:
-        parts = [part.gradient(params, rule, cores)[1] for part, rule in _parts(each, quadrature)]
-        return np.sum(parts, axis=0)
-
-    def move(coarse: Quadrature, fine: Quadrature) -> Floats:
-        change = np.zeros(len(sd)) if coarse == fine else gradient(fine) - gradient(coarse)
-        return (covariance @ change)[sd > 0] / sd[sd > 0]
-
-    return _shift(move(*quadrature.node_check()), move(*quadrature.time_check()))
-
-
-def reweighted_move(draws: Floats, change: Floats) -> Floats:
-    """Return how a change in each draw's log density moves the means, and then the sds, in sds."""
-    # By ranks, since a few draws from a long tail would make up the whole of a square.
-    normal = ndtri((draws.argsort(axis=0).argsort(axis=0) + 0.5) / len(draws))
-    squares = (normal**2 - 1) / 2 * (np.ptp(draws, axis=0) > 0)
-    return (softmax(change) - 1 / len(draws)) @ np.hstack([standardised(draws), squares])
-
-
-type Corrected = tuple[Quadrature, Correction | None]
-
-
-def measure(
-    full: Corrected,
-    shortcut: Corrected | None,
-    draws: Floats,
-    x: Floats,
-    cores: int,
-    is_normal: bool = False,
-) -> Shift:
-    """Check the rules on `draws` of the parameters, shape (draws, parameters), which are at `x`.
-
-    The draws are in random order. Each step to a finer rule is measured on as many as it needs.
-    """
-    quadrature, correction = full
-    known: dict[Quadrature, Floats] = {}
-
-    def evaluate(each: Quadrature, terms: Correction | None, count: int) -> Floats:
-        def totals(part: Likelihood, rule: Rule, params: Floats) -> Floats:
-            return np.array(spread(lambda p: part.total(p, rule), params, cores))
-
-        if len(old := known.get(each, np.empty(0))) < count:
-            new = [totals(*pair, draws[len(old) : count]) for pair in _parts(each, quadrature)]
-            known[each] = np.r_[old, np.sum(new, axis=0)]
-        return known[each][:count] + ([terms(point)[0] for point in x[:count]] if terms else 0)
-
-    def move(coarse: Corrected, fine: Corrected, count: int) -> Floats:
-        if coarse[0] == fine[0]:
-            return np.zeros(2 * draws.shape[1])
-        return reweighted_move(draws[:count], evaluate(*fine, count) - evaluate(*coarse, count))
-
-    def plain(pair: tuple[Quadrature, Quadrature]) -> tuple[Corrected, Corrected]:
-        return (pair[0], None), (pair[1], None)
-
-    if correction is None or correction.reference == quadrature:
-        steps, error = [plain(quadrature.node_check())], 0.0
-    else:
-        steps, error = [(full, (correction.reference, None))], correction.error
-    time_error = shortcut and shortcut[1] and shortcut[1].time_error
-    steps.append(plain(quadrature.time_check()) if time_error is None else (full, full))
-    steps.append((shortcut or full, full))
-    is_dear = (correction.reference if correction else quadrature).work > _DEAR_CHECK
-    counts = [min(_CHECKED_AT[0 if is_normal and is_dear else 1], len(draws))] * len(steps)
-    while True:
-        moves = [move(*step, count) for step, count in zip(steps, counts, strict=True)]
-        shift, sizes = _shift(*moves), np.abs(moves).max(axis=1)
-        # One draw far out can fail a rule narrowly. More draws cost less than a new run.
-        is_open = (sizes > TOLERANCE / 3) & (np.array(counts) < len(draws))
-        is_sure = shift.both < TOLERANCE / (2 if min(counts) < _CHECKED_AT[1] else 1)
-        is_lost = not shift.both < 4 * TOLERANCE or (shift.time > TOLERANCE and not is_open[1])
-        if is_sure or is_lost or not is_open.any():
-            break
-        worst = int(np.argmax(sizes * is_open))
-        counts[worst] = min(next(n for n in _CHECKED_AT if n > counts[worst]), len(draws))
-    both = np.max([shift.both, error, time_error or 0.0])
-    return shift._replace(nodes=max(shift.nodes, error), both=float(both))

@@ -12,11 +12,11 @@ from .._model.priors import Priors
 from .._progress import stage
 from .._quadrature.rules import Integration, pointwise_rule
 from .._threads import CORES
-from . import accuracy
 from .accuracy import TOLERANCE, Quadrature
 from .bound import BoundModel
 from .laplace import Laplace, describe_rivals
 from .pointwise import Pointwise
+from .shifts import at_maximum
 
 _TOLERANCE = 0.005  # standard errors from the maximum
 
@@ -133,7 +133,7 @@ def _check_integration(laplace: Laplace) -> tuple[Laplace, float]:
     """Refine the rules at the maximum itself, and return how far finer ones would move it."""
     while True:
         quadrature = laplace.quadrature
-        shift = accuracy.at_maximum(quadrature, laplace.params, laplace.covariance, CORES)
+        shift = at_maximum(quadrature, laplace.params, laplace.covariance, CORES)
         if (finer := quadrature.refine(*shift.steps)) == quadrature:
             return laplace, shift.both
         laplace = laplace.moved(quadrature=finer)

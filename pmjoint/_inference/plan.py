@@ -13,21 +13,12 @@ from .._model.records import Records
 from .._quadrature.rules import GRID_DIRECTIONS, GaussHermite, Integration
 from .._threads import spread
 from .._typing import Floats, Ints
-from .accuracy import (
-    FAR_OUT,
-    MOST_CHECKED,
-    TOLERANCE,
-    Corrected,
-    Correction,
-    Probe,
-    Quadrature,
-    Shift,
-    measure,
-)
+from .accuracy import TOLERANCE, Corrected, Correction, Probe, Quadrature
 from .diagnostics import thinned
 from .laplace import Laplace, class_labels, log_density
 from .mode import LogDensity
-from .shortcut import MORE_POINTS, NODES, SUBJECTS, TIMES, find_shortcut, with_slopes_at
+from .shifts import FAR_OUT, MOST_CHECKED, Remedy, Shift, measure
+from .shortcut import NODES, SUBJECTS, TIMES, find_shortcut
 from .space import Space
 from .whitening import Whitening, has_long_tail
 
@@ -61,7 +52,7 @@ class Plan:
     prefer_sampled: Callable[[Quadrature, Quadrature], bool]  # to a rule and its reference
     may_sample: bool  # the choice of formulation is ours
     shortcut: Corrected | None = None
-    is_mended: bool = False  # the shortcut has failed a check once
+    known_shift: Shift | None = None  # that which a remedy left
 
     @classmethod
     def make(
@@ -114,7 +105,7 @@ class Plan:
 
     def after_failure_of(self, failed: Self) -> Self:
         """Return what to sample with, where the draws of a coarser plan could not be reweighted."""
-        plain = replace(self, shortcut=None)
+        plain = replace(self, shortcut=None, known_shift=None)
         if self.quadrature == failed.quadrature:
             return plain.with_shortcut(NODES) if failed._is_subsampled else plain
         # The points that a search looks at did not show the error, so it would come back.
@@ -141,12 +132,16 @@ class Plan:
         """Answer a failed check with finer rules, corrected at the draws `z`, if there are any."""
         if not shift.has_failed:
             return None
-        is_near = shift.nodes < 2 * TOLERANCE and shift.shortcut < 3 * TOLERANCE
-        if self.shortcut and is_near and not self.is_mended:
-            return self._mended(shift.steps[1], self.x(thinned(z, MORE_POINTS)))
+        if shift.remedy and not shift.remedy.left.has_failed:
+            return self._remedied(shift.remedy)
+        is_in_time = shift.time > max(shift.nodes, TOLERANCE / 2) and shift.shortcut < FAR_OUT
+        if self.shortcut and is_in_time and self.quadrature.refine(0, 1) != self.quadrature:
+            return self._finer_in_time(max(shift.steps[1], 1))
         quadrature = self.quadrature.refine(*shift.steps)
         # Draws that are far out say nothing of the other rules.
-        if quadrature == self.quadrature or (self.shortcut and not shift.shortcut < FAR_OUT):
+        is_far = not shift.shortcut < FAR_OUT
+        is_to_blame = max(shift.nodes, shift.time) < TOLERANCE < shift.shortcut
+        if quadrature == self.quadrature or (self.shortcut and (is_far or is_to_blame)):
             return self.shortcut and replace(self, shortcut=None)
         laplace, correction = self.laplace, None
         if quadrature.chooses_nodes and not self.is_sampled:
@@ -157,8 +152,16 @@ class Plan:
         laplace = replace(laplace, quadrature=quadrature, correction=correction)
         return replace(self, laplace=laplace, shortcut=None)._in_best_formulation()
 
-    def _mended(self, steps: int, points: Floats) -> Self:
-        """Keep the shortcut, with its slopes measured at `points`, and go `steps` up in time."""
+    def _remedied(self, remedy: Remedy) -> Self:
+        def tilted(terms: Correction | None, slopes: Floats) -> Correction | None:
+            return terms and terms._replace(slopes=terms.slopes + slopes)
+
+        laplace = replace(self.laplace, correction=tilted(self.laplace.correction, remedy.full))
+        shortcut = self.shortcut and (self.shortcut[0], tilted(self.shortcut[1], remedy.shortcut))
+        return replace(self, laplace=laplace, shortcut=shortcut, known_shift=remedy.left)
+
+    def _finer_in_time(self, steps: int) -> Self:
+        """Refine the rules over time alone. A shortcut and its correction still hold."""
 
         def finer(quadrature: Quadrature, terms: Correction | None) -> Corrected:
             quadrature = quadrature.refine(0, steps)
@@ -167,10 +170,7 @@ class Plan:
 
         quadrature, correction = finer(self.quadrature, self.laplace.correction)
         laplace = replace(self.laplace, quadrature=quadrature, correction=correction)
-        cheap, terms = finer(*self._sampled_with)
-        assert terms is not None
-        shortcut = cheap, with_slopes_at(points, laplace, cheap, terms)
-        return replace(self, laplace=laplace, shortcut=shortcut, is_mended=True)
+        return replace(self, laplace=laplace, shortcut=finer(*self._sampled_with))
 
     def log_densities(self, z: Floats, cores: int) -> Floats:
         """Return the values of `density` at draws (draws, size), sparing a marginal's gradient."""
@@ -209,6 +209,8 @@ class Plan:
 
     def check_integration(self, z: Floats, cores: int) -> Shift:
         """Measure the error of the integration at some of the draws (chains, draws, size)."""
+        if self.known_shift:
+            return self.known_shift
         x = self.x(np.random.default_rng(0).permutation(thinned(z, MOST_CHECKED)))
         params = np.array([self.space.at(each).params for each in x])
         full, own = (self.quadrature, self.laplace.correction), z[..., : self.space.size]

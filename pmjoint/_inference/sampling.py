@@ -12,10 +12,11 @@ from .._progress import stage
 from .._threads import CORES
 from .._typing import Floats, Ints, Seed
 from . import nuts
-from .accuracy import FAR_OUT, TOLERANCE, Shift
+from .accuracy import TOLERANCE
 from .diagnostics import Diagnostics
 from .mode import LogDensity
 from .reweighting import reweighted
+from .shifts import FAR_OUT, Shift
 
 MAX_VALUES = 250_000_000  # chains times draws times dimensions
 _DRAWS, _MOST_DRAWS = 1000, 8000

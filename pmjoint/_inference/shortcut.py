@@ -22,7 +22,7 @@ _LEAST_GAIN = 1.15
 # Multiples of the error that a rule may leave. Between the two, checks and weights cost more.
 _MARGIN, _WIDE_MARGIN = 0.7, 3.0
 _PENALTY = 0.2  # the cost of those at the wide margin, as a share of sampling under the full rule
-MORE_POINTS = 48
+_PAIRS = 24  # of mirrored points
 _FEWEST_SUBJECTS = 256
 
 
@@ -68,9 +68,9 @@ def find_shortcut(laplace: Laplace, first: int) -> tuple[Quadrature, Correction]
     if found is None:
         return None
     if is_loose:  # a larger error leaves more noise in the slopes
-        draws = np.random.default_rng(2).standard_normal((MORE_POINTS // 2, laplace.space.size))
+        draws = np.random.default_rng(2).standard_normal((_PAIRS, laplace.space.size))
         points = replace(laplace, quadrature=best, correction=found).around(draws)
-        found = with_slopes_at(points, laplace, best, found)
+        found = _with_slopes_at(points, laplace, best, found)
     # Two points show a fine rule's small error over time, which spares the draws that check.
     if (
         not reference.is_coarsest_in_time
@@ -80,7 +80,7 @@ def find_shortcut(laplace: Laplace, first: int) -> tuple[Quadrature, Correction]
     return best, found
 
 
-def with_slopes_at(
+def _with_slopes_at(
     points: Floats, laplace: Laplace, cheap: Quadrature, correction: Correction
 ) -> Correction:
     """Measure a shortcut's slopes again, at these x."""
@@ -101,7 +101,7 @@ def _fewer_subjects(quadrature: Quadrature) -> Iterator[Quadrature]:
 def _fewer_nodes(quadrature: Quadrature) -> Iterator[Quadrature]:
     rank = quadrature.likelihood.rank
     rules = [GaussHermite(1), *rule_sequence(GRID_DIRECTIONS)[: 1 if rank > GRID_DIRECTIONS else 0]]
-    return map(quadrature.rough, [*rules, *rule_sequence(rank)[: quadrature.level + 1]])
+    return map(quadrature.rough, [*rules, *rule_sequence(rank)[: quadrature.level + 2]])
 
 
 def _fewer_times(quadrature: Quadrature) -> Iterator[Quadrature]:

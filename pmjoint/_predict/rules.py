@@ -10,15 +10,23 @@ from typing import Any
 
 import numpy as np
 
+from .._inference.diagnostics import thinned
 from .._inference.pointwise import refine
 from .._model.design import Design
 from .._quadrature.rules import Integration, finer_over_effects, history_rules, rough_rule
 from .._typing import Floats, Ints
 
 _CHEAP, _SETTLED = 0.003, 4e-4  # the errors of the two rules
+_LOOKS = 3  # draws at which the cheap one is checked too
 _LARGE_COUNT = 2.0  # past which the errors are relative
 
 type Evaluate = Callable[[Floats, Integration], Floats]  # to (draws, subjects, columns, times)
+
+
+def _on_scale(results: Floats) -> Floats:
+    """Give each subject a row of its results, on a scale on which their errors compare."""
+    rows = results.swapaxes(0, 1).reshape(results.shape[1], -1)
+    return _LARGE_COUNT * np.arcsinh(rows / _LARGE_COUNT)
 
 
 def evaluate_draws(
@@ -48,8 +56,12 @@ def evaluate_draws(
         return prepared(chosen, rule.time_nodes)(centre, rule)[0]
 
     def measure(chosen: Ints, rule: Integration) -> Floats:
-        found = at_centre(chosen.tobytes(), rule).reshape(len(chosen), -1)
-        return _LARGE_COUNT * np.arcsinh(found / _LARGE_COUNT)
+        return _on_scale(at_centre(chosen.tobytes(), rule)[None])
+
+    def measure_widely(chosen: Ints, rule: Integration) -> Floats:
+        # A rule can be right at the centre by luck, and wrong in how it follows the draws.
+        others = prepared(chosen.tobytes(), rule.time_nodes)(thinned(draws, _LOOKS), rule)
+        return np.c_[measure(chosen, rule), _on_scale(others)]
 
     def finer(rule: Integration) -> Integration | None:
         if not design.effects.is_continuous:
@@ -62,7 +74,7 @@ def evaluate_draws(
     for (chosen, _), part in zip(groups, parts, strict=True):
         found[:, chosen] = part
     if np.ptp(draws, axis=0).any():
-        for chosen, rule in refine(len(ids), cheap, measure, _CHEAP, finer, None, ids):
+        for chosen, rule in refine(len(ids), cheap, measure_widely, _CHEAP, finer, None, ids):
             each = prepared(chosen.tobytes(), rule.time_nodes)(draws, rule)
             mean = at_centre(chosen.tobytes(), rule)
             # Near 0 a ratio is noise, so there the correction is a difference.

@@ -7,8 +7,8 @@ import pymc as pm
 import xarray as xr
 from pytensor.graph import ancestors, graph_replace
 
-from .._inference.accuracy import reweighted_move
 from .._inference.bound import BoundModel
+from .._inference.shifts import reweighted_move
 from .._quadrature.rules import coarser_over_effects, finer_over_effects
 from .._typing import Floats
 from .build import Built

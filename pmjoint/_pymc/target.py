@@ -11,8 +11,8 @@ import xarray as xr
 from pytensor.graph import graph_replace
 
 from .._errors import SpecificationError, few
-from .._inference.accuracy import Shift
 from .._inference.mode import LogDensity, Mode, find_mode
+from .._inference.shifts import Shift
 from .._inference.whitening import Whitening, has_long_tail
 from .._progress import stage
 from .._typing import Bools, Floats, Ints, Tensor
