@@ -14,9 +14,10 @@ from pmjoint._inference.accuracy import Quadrature
 from pmjoint._inference.plan import Plan
 from pmjoint._inference.reweighting import reweighted
 from pmjoint._inference.sampling import Options, sample
+from pmjoint._inference.shifts import measure
 from pmjoint._progress import waiting
 
-from .studies import LINE, QUIET, TRUTH, WEIBULL, simulated
+from .studies import LINE, QUIET, SIMULATED, TRUTH, WEIBULL, simulated
 
 
 def standard_normal_chains():
@@ -55,7 +56,7 @@ def test_a_shortcut_with_a_wrong_slope_is_put_right_without_sampling_again(large
     right, mended = (sample(each, options) for each in (plan, tilted))
     x = [run.plan.x(run.chains.z.reshape(-1, plan.size))[:, 0] for run in (right, mended)]
     assert abs(x[0].mean() - x[1].mean()) < 0.07 * sd
-    assert (mended.plan.known_shift is not None) == (error < 0.2)
+    assert (mended.plan.shortcut is not None) == (error < 0.2)  # or else it was dropped
 
 
 def test_a_weighted_subsample_stands_for_everyone(large):
@@ -104,3 +105,17 @@ def test_a_curve_leaves_a_varying_sigma_its_nested_nodes():
         for model, nodes in zip(models, (25, (7, 5, 4)), strict=True)
     )
     assert np.asarray(coarse) == pytest.approx(np.asarray(fine), abs=0.005)
+
+
+def test_the_check_over_time_sees_no_error_in_a_constant_hazard(large):
+    study = large.study
+    visits = study.visits.assign(high=1 * (study.visits["y"] > 1.5))
+    model = pj.JointModel(
+        pj.Study(visits, study.subjects, **SIMULATED),
+        {"high": pj.Marker("high ~ 1", family="bernoulli")},
+        dict.fromkeys("ab", pj.Hazard("value(high)", "constant")),
+    )
+    plan = Plan.make(model._bound.records, model._bound.priors, "marginal", None, 2).with_shortcut()
+    x = plan.x(np.random.default_rng(0).normal(size=(100, plan.size)))
+    params = np.array([plan.space.at(each).params for each in x])
+    assert measure((plan.quadrature, None), None, params, x, 2).time < 1e-3

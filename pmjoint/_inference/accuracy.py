@@ -33,6 +33,8 @@ _CURVED = 0.08  # the relative error in curvature that a corrected rule may have
 _ROUGH = 0.06  # the sd of the error in the log-likelihood that may be left after correcting it
 _FIRST_TIME_LEVEL = 1
 _ONE_NODE, _WARM, _MANY_MODES = 0.6, 0.85, 2.5  # factors in the time, from the benchmark models
+# Squared sds. The first leaves 1e-4 in a subject's log-likelihood, too much for a check over time.
+_ROUGH_MODE, _EXACT_MODE = 1e-7, 1e-13
 _MOST_BEND = 50.0  # in the log-likelihood
 _FAR = 5.0  # sds; after a larger move, the points are no guide
 
@@ -46,7 +48,7 @@ class Quadrature:
     needs_nodes: bool  # False where b is sampled or summed, and nothing else is integrated
     level: int = 0
     time_level: int = _FIRST_TIME_LEVEL
-    is_rough: bool = False  # see `Likelihood.rough_rule`
+    one_mode: float = 0.0  # if above 0, the nodes go around one mode, found to this tolerance
 
     @classmethod
     def first(cls, records: Records, given: Integration | None) -> Self:
@@ -81,19 +83,25 @@ class Quadrature:
 
     @property
     def rule(self) -> Rule:
-        make = self.likelihood.rough_rule if self.is_rough else self.likelihood.warm_rule
-        return make(self.integration)
+        return self.rule_for(self.likelihood, self.integration)
+
+    def rule_for(self, likelihood: Likelihood, integration: Integration) -> Rule:
+        if self.one_mode:
+            # A check needs the same mode under both its rules, so it starts them alike.
+            is_warm = self.one_mode == _ROUGH_MODE or not likelihood.is_robust
+            return likelihood.one_mode_rule(integration, self.one_mode, is_warm)
+        return likelihood.warm_rule(integration)
 
     def rough(self, integration: Integration) -> Self:
         """Return the quadrature with this rule over b, placed around one mode."""
-        return replace(self, given=integration, is_rough=True)
+        return replace(self, given=integration, one_mode=_ROUGH_MODE)
 
     @property
     def work(self) -> float:
         """The time of a gradient, in that of one row at one node."""
         likelihood = self.likelihood
         nodes = self.integration.size(likelihood.effects.q, likelihood.rank)
-        if self.is_rough:
+        if self.one_mode:
             return likelihood.work(nodes) * (_ONE_NODE if nodes == 1 else _WARM)
         return likelihood.work(nodes) * (_MANY_MODES if likelihood.is_robust else 1)
 
@@ -122,13 +130,16 @@ class Quadrature:
     def time_check(self) -> tuple[Self, Self]:
         """Return a pair that differs only over time, under a cheap and steady rule over b."""
         coarse, fine = (
-            replace(self.fixed_at(GaussHermite(1, time_nodes=n)), is_rough=self.needs_nodes)
+            replace(
+                self.fixed_at(GaussHermite(1, time_nodes=n)),
+                one_mode=_EXACT_MODE * self.needs_nodes,
+            )
             for n in (self.time_nodes, check_in_time(self.time_nodes))
         )
         return coarse, fine
 
     def fixed_at(self, integration: Integration) -> Self:
-        return replace(self, given=integration, level=0, time_level=0, is_rough=False)
+        return replace(self, given=integration, level=0, time_level=0, one_mode=0.0)
 
 
 class Correction(NamedTuple):
@@ -170,12 +181,12 @@ class Probe:
         by_gradient = jacobian @ mode.covariance
         sd = np.sqrt((by_gradient * jacobian).sum(axis=1))
         self._to_sds = (by_gradient[sd > 0] / sd[sd > 0, None]).T
-        self._known: dict[tuple[Integration, int, bool], list[Floats]] = {}
+        self._known: dict[tuple[Integration, int, float], list[Floats]] = {}
 
     def _evaluate(self, quadrature: Quadrature, count: int) -> Floats:
         """Return the log-likelihood at the first points, each followed by the gradient in x."""
         likelihood, rule = quadrature.likelihood, quadrature.rule
-        key = quadrature.integration, likelihood.subjects, quadrature.is_rough
+        key = quadrature.integration, likelihood.subjects, quadrature.one_mode
         known = self._known.setdefault(key, [])
 
         def evaluate(x: Floats) -> Floats:

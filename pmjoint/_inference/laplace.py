@@ -132,11 +132,10 @@ class Laplace:
     def moved(self, **changes: Any) -> Self:
         """Follow the mode to another `quadrature`, `correction`, or `space` with the same x."""
         new = replace(self, **changes)
-        subjects = len(new.quadrature.likelihoods.records.cohort)
-        return replace(
-            new,
-            mode=find_mode(new.density, new.space, subjects, new.tolerance, new.mode, new.cores),
+        mode = _search(
+            new.quadrature, new.space, new.tolerance, new.cores, new.mode, new.correction
         )
+        return replace(new, mode=mode)
 
     @property
     def density(self) -> LogDensity:
@@ -264,11 +263,15 @@ def _search(
     tolerance: float,
     cores: int,
     start: Mode | Floats | None = None,
+    correction: Correction | None = None,
 ) -> Mode:
-    subjects = len(quadrature.likelihoods.records.cohort)
-    return find_mode(
-        log_density(quadrature, space, cores), space, subjects, tolerance, start, cores
+    subjects, density = (
+        len(quadrature.likelihoods.records.cohort),
+        log_density(quadrature, space, cores, correction),
     )
+    # Nodes jump where a subject gains or loses a mode.
+    may_jump = quadrature.likelihood.is_robust and not quadrature.one_mode
+    return find_mode(density, space, subjects, tolerance, start, cores, may_jump)
 
 
 def _locate(space: Space, params: Floats) -> Floats:

@@ -16,7 +16,7 @@ from .space import Space
 type LogDensity = Callable[[Floats], tuple[float, Floats]]
 
 _ROUNDS = 12
-_STEP = 0.01  # of finite differences, in sds
+_STEP, _WIDE_STEP = 0.01, 0.2  # of finite differences, in sds
 _FAILED = 1e100
 _GRID_STEP = 0.2  # in the log of a smoothing scale
 
@@ -101,8 +101,12 @@ def find_mode(
     tolerance: float,
     start: Mode | Floats | None,
     cores: int = 1,
+    may_jump: bool = False,
 ) -> Mode:
-    """Alternate L-BFGS with finite-difference curvature, which rescales the next round."""
+    """Alternate L-BFGS with finite-difference curvature, which rescales the next round.
+
+    A gradient that `may_jump` a little gets wider differences, where a rough curvature will do.
+    """
     first = start.x if isinstance(start, Mode) else np.zeros(space.size) if start is None else start
     objective = _Objective(density, space, first, subjects)
     x, free, root = objective.x, objective.free, objective.root
@@ -127,8 +131,9 @@ def find_mode(
             drift += objective.descend(0.3 if is_rough else least_slope, 40)[1]
         slope = objective(origin)[1]
         if drift > 0.2 + tolerance * most_drift or np.linalg.norm(slope) > tolerance:
-            steps, calls = _STEP * np.eye(len(free)), objective.calls
-            curvature = (np.array([g for _, g in spread(objective, steps, cores)]) - slope) / _STEP
+            width = _WIDE_STEP if may_jump and tolerance >= 0.5 and not is_rough else _STEP
+            steps, calls = width * np.eye(len(free)), objective.calls
+            curvature = (np.array([g for _, g in spread(objective, steps, cores)]) - slope) / width
             objective.calls = calls + len(steps)  # threads may have missed each other's counts
             sizes, axes = np.linalg.eigh((curvature + curvature.T) / 2)
             scaling = axes / np.sqrt(np.maximum(np.abs(sizes), 1e-6))

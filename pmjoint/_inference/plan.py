@@ -45,6 +45,10 @@ def _is_too_dear(quadrature: Quadrature, reference: Quadrature, most: tuple[int,
     return rank > 2 and (sizes[0] > most[0] or sizes[1] > most[1])
 
 
+def _never(quadrature: Quadrature, reference: Quadrature) -> bool:
+    return False
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     laplace: Laplace
@@ -52,7 +56,6 @@ class Plan:
     prefer_sampled: Callable[[Quadrature, Quadrature], bool]  # to a rule and its reference
     may_sample: bool  # the choice of formulation is ours
     shortcut: Corrected | None = None
-    known_shift: Shift | None = None  # that which a remedy left
 
     @classmethod
     def make(
@@ -78,10 +81,10 @@ class Plan:
         quadrature = Quadrature.first(records, integration)
         is_small = len(records.cohort) * effects.q <= MAX_SAMPLED
         may_sample = formulation == "auto" and is_small and not is_discrete and not integration
-        prefer_sampled = partial(_is_too_dear, most=most_nodes) if may_sample else lambda *_: False
+        prefer_sampled = partial(_is_too_dear, most=most_nodes) if may_sample else _never
         is_sampled = formulation == "sampled" or prefer_sampled(quadrature, quadrature)
         if is_sampled:
-            quadrature = quadrature.for_sampled_effects()
+            quadrature, prefer_sampled = quadrature.for_sampled_effects(), _never
         laplace = Laplace.find(quadrature, priors, _TOLERANCE, cores).straighten_scales()
         laplace = laplace.refine_quadrature(4 if is_small else 1, prefer_sampled)
         if records.is_large:
@@ -105,7 +108,7 @@ class Plan:
 
     def after_failure_of(self, failed: Self) -> Self:
         """Return what to sample with, where the draws of a coarser plan could not be reweighted."""
-        plain = replace(self, shortcut=None, known_shift=None)
+        plain = replace(self, shortcut=None)
         if self.quadrature == failed.quadrature:
             return plain.with_shortcut(NODES) if failed._is_subsampled else plain
         # The points that a search looks at did not show the error, so it would come back.
@@ -132,9 +135,9 @@ class Plan:
         """Answer a failed check with finer rules, corrected at the draws `z`, if there are any."""
         if not shift.has_failed:
             return None
-        if shift.remedy and not shift.remedy.left.has_failed:
+        if shift.remedy:
             return self._remedied(shift.remedy)
-        is_in_time = shift.time > max(shift.nodes, TOLERANCE / 2) and shift.shortcut < FAR_OUT
+        is_in_time = shift.time > max(shift.nodes, shift.shortcut / 2, TOLERANCE / 2)
         if self.shortcut and is_in_time and self.quadrature.refine(0, 1) != self.quadrature:
             return self._finer_in_time(max(shift.steps[1], 1))
         quadrature = self.quadrature.refine(*shift.steps)
@@ -158,7 +161,7 @@ class Plan:
 
         laplace = replace(self.laplace, correction=tilted(self.laplace.correction, remedy.full))
         shortcut = self.shortcut and (self.shortcut[0], tilted(self.shortcut[1], remedy.shortcut))
-        return replace(self, laplace=laplace, shortcut=shortcut, known_shift=remedy.left)
+        return replace(self, laplace=laplace, shortcut=shortcut)
 
     def _finer_in_time(self, steps: int) -> Self:
         """Refine the rules over time alone. A shortcut and its correction still hold."""
@@ -209,8 +212,6 @@ class Plan:
 
     def check_integration(self, z: Floats, cores: int) -> Shift:
         """Measure the error of the integration at some of the draws (chains, draws, size)."""
-        if self.known_shift:
-            return self.known_shift
         x = self.x(np.random.default_rng(0).permutation(thinned(z, MOST_CHECKED)))
         params = np.array([self.space.at(each).params for each in x])
         full, own = (self.quadrature, self.laplace.correction), z[..., : self.space.size]

@@ -152,7 +152,7 @@ class _Sampler[T: Target]:
 
     def attempts(self) -> Iterator[Run[T]]:
         """Yield ever better runs, until one passes the checks or nothing more can be done."""
-        options, run, shift = self.options, None, None
+        options, run, shift, remedied = self.options, None, None, None
         stage("Sampling")
         while True:
             if run is None:
@@ -164,7 +164,8 @@ class _Sampler[T: Target]:
             finer, divergences = self.plan.refined(shift, run.chains.z), run.chains.divergences
             can_slow = len(self.schedule) > 1
             if finer is not None:
-                run, shift = self._refine(run, finer, shift), None
+                run, remedy = self._refine(run, finer, shift), shift.remedy
+                shift = remedied = remedy.left if remedy and run else None
                 if run is not None:
                     yield run
             elif can_slow and run.is_stuck:
@@ -176,7 +177,7 @@ class _Sampler[T: Target]:
             elif more := self._draws_lacking(run):
                 self._say(f"Drawing {more:,} more in each chain, for a larger effective sample")
                 # More draws from the same posterior can only change a close call.
-                shift = shift if shift.both < TOLERANCE / 2 else None
+                shift = shift if shift.both < TOLERANCE / 2 or shift is remedied else None
                 yield (run := self._run(run.chains.then(self._draw(more))))
             else:
                 return

@@ -58,8 +58,7 @@ def _parts(check: Quadrature, used: Quadrature) -> Iterator[tuple[Likelihood, Ru
         yield check.likelihood, check.rule
         return
     assert check.given is not None
-    make = used.likelihood.rough_rule if check.is_rough else used.likelihood.rule
-    runs, rule = records.runs(), make(check.given)
+    runs, rule = records.runs(), check.rule_for(used.likelihood, check.given)
     for start in range(0, len(runs), CORES):
         subjects = np.concatenate(runs[start : start + CORES])
         yield Likelihood(records, check.time_nodes, subjects=subjects), rule
@@ -177,19 +176,20 @@ def measure(
         both = float(np.max([shift.both, error, time_error or 0.0, noise]))
         return shift._replace(nodes=max(shift.nodes, error), both=both)
 
-    def remedy() -> Remedy:
+    def remedy() -> Remedy | None:
         (onward, first), (own, second) = steps[0].regress(), steps[2].regress()
         left = _shift(steps[0].move(onward), steps[1].move(), steps[2].move(own))
         noise = _NOISE * float(np.hypot(first, second))
-        return Remedy(onward, onward + own, with_known_errors(left, noise))
+        left = with_known_errors(left, noise)
+        return None if left.has_failed else Remedy(onward, onward + own, left)
 
     for measured in _ever_surer(steps, len(draws)):
         shift = with_known_errors(measured)
         if is_normal and is_corrected and TOLERANCE < shift.both < _SURELY_FAILED:
-            shift = shift._replace(remedy=(found := remedy()))
-            # A shortcut's draws cost less to reweight than the check does to go on.
-            if shortcut and not found.left.has_failed:
-                break
+            shift = shift._replace(remedy=remedy())
+        # A shortcut's draws cost less to reweight than the check does to go on.
+        if shortcut and shift.remedy:
+            break
     return shift
 
 

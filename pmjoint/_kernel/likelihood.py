@@ -18,8 +18,6 @@ from .._typing import Floats, Ints
 from .blocks import Blocks
 from .shard import Shard
 
-_ROUGH_MODE = 1e-5  # squared sds; a subject's log-likelihood is then good to 0.001
-
 
 def pack(records: Records, run: Ints, time_nodes: int, markers: bool) -> tuple[Shard, Floats]:
     """Pack a run of subjects. Also return the cross-products of the rows' loadings."""
@@ -131,18 +129,19 @@ class Likelihood:
         nodes = integration.place(self.effects.q, self.rank)._replace(is_warm=True)
         return Rule(lambda params: nodes)
 
-    def rough_rule(self, integration: Integration) -> Rule:
-        """Return the rule around just one mode of each subject, which is found roughly."""
+    def one_mode_rule(self, integration: Integration, tolerance: float, is_warm: bool) -> Rule:
+        """Return the rule around just one mode of each subject, found to at best `tolerance`."""
         nodes = integration.place(self.effects.q, self.rank)
-        tolerance = max(nodes.tolerance, _ROUGH_MODE)
         if len(nodes.log_weights) == 1:
-            nodes = nodes._replace(points=in_every_lane(np.zeros((1, 1))))
-        nodes = nodes._replace(tolerance=tolerance, guided=True, is_warm=True)
+            nodes = nodes._replace(points=in_every_lane(np.zeros((1, 1))), tolerance=0.0)
+        nodes = nodes._replace(
+            tolerance=max(nodes.tolerance, tolerance), guided=True, is_warm=is_warm
+        )
         return Rule(lambda params: nodes)
 
     def keep_modes(self, params: Floats) -> None:
-        """Have later searches under a rough rule start from the modes at `params`."""
-        nodes = self.rough_rule(GaussHermite(1)).nodes(params)._replace(is_warm=False)
+        """Have later searches under warm nodes start from the modes at `params`."""
+        nodes = self.one_mode_rule(GaussHermite(1), 1e-6, False).nodes(params)
         spread(lambda blocks: blocks.keep_modes(params, nodes), self._blocks)
 
     def gradient(
