@@ -136,7 +136,9 @@ class Worker:
         if self.process is None:
             self.start()
         case = draw(seed)
-        self.record = {"seed": seed, "traits": case.traits}
+        effects = sum(row.startswith("re_sd") for row in case.truth)
+        is_ordinary = len(case.subjects) <= 1000 and effects <= 6
+        self.record = {"seed": seed, "traits": case.traits, "is_ordinary": is_ordinary}
         self.connection.send((case, seed))
         self.started = time.monotonic()
 
@@ -230,6 +232,13 @@ def print_times(records):
     quantiles = times.quantile([0.1, 0.5, 0.75, 0.9, 0.95, 0.99, 1]).rename(index="{:.0%}".format)
     print("\nTime to build and fit, with a timeout counted at its limit")
     print(quantiles.T.round(2).to_string())
+    ended = times["imports"].where([record["outcome"] != "timeout" for record in timed])
+    ordinary = ended[[record["is_ordinary"] for record in timed]]
+    print(
+        f"Of {len(ordinary)} with up to 1,000 subjects and six effects, "
+        f"{(ordinary < 3).sum()} took under 3 imports, "
+        f"and {(~(ordinary < 15)).sum()} took over 15 or were stopped."
+    )
     print("\nThe slowest")
     for record in sorted(timed, key=lambda record: -record["seconds"])[:10]:
         method = record.get("formulation", record["outcome"])

@@ -28,6 +28,7 @@ from .starts import class_starts
 from .whitening import Whitening
 
 _REFINEMENTS, _WIDENINGS = 12, 8
+_UNLIKELY = 3.0  # below a normal in log density. A draw would seldom be there.
 _DEAR = 500_000  # the `work` of a gradient
 _COMPARABLE = 3.0  # a mode this far below the best in log mass holds a twentieth as much
 _SAME_FIT = 1.0  # the norm of a change in subjects' log-likelihoods is about its length in sds
@@ -180,8 +181,8 @@ class Laplace:
         with np.errstate(all="ignore"):
             peak = density(0 * draws[0])[0]
             for z in (sign * draw for draw in draws for sign in (1, -1)):
-                floor = peak - z @ z  # twice a normal's fall
-                pulled = (z * share for share in (1, 0.7, 0.5, 0.3, 0.1))
+                floor = peak - z @ z / 2 - _UNLIKELY
+                pulled = (z * share for share in (1, 0.8, 0.65, 0.5, 0.3, 0.1))
                 points.append(
                     whitening.x(next((p for p in pulled if density(p)[0] > floor), 0 * z))
                 )

@@ -111,6 +111,9 @@ class _Step:
         known = 0.0 if slopes is None else self._totals.x[: self.count] @ slopes
         return reweighted_move(self._totals.draws[: self.count], self.changes - known)
 
+    def move_with(self, other: "_Step") -> Floats:
+        return reweighted_move(self._totals.draws[: self.count], self.changes + other.changes)
+
     def regress(self) -> tuple[Floats, float]:
         """Return the changes' slopes in x, and the standard error of the move that they make."""
         x = self._totals.x[: self.count]
@@ -198,6 +201,10 @@ def _ever_surer(steps: list[_Step], most: int) -> Iterator[Shift]:
     while True:
         moves, counts = [step.move() for step in steps], np.array([step.count for step in steps])
         shift, sizes = _shift(*moves), np.abs(moves).max(axis=1)
+        if counts[0] == counts[2]:
+            # The shortcut against the reference directly, as the rule between them may be off.
+            direct = steps[0].move_with(steps[2])
+            shift = shift._replace(both=float(np.abs(direct + moves[1]).max()))
         yield shift
         # One draw far out can fail a rule narrowly. More draws cost less than a new run.
         is_open = (sizes > TOLERANCE / 3) & (counts < most)
