@@ -162,7 +162,8 @@ def integrate(
     total_weight = 0.0
     for block in range(len(extents)):
         extent = extents[block]
-        first[0] = active = placed = causes = 0
+        first[0] = 0
+        active = placed = causes = first[0]  # with a literal 0, numba compiles their users twice
         for g in range(len(groups)):
             count = extent[groups[g, TABLE], 1]
             first[g + 1] = first[g] + (min(count, 1) if groups[g, POOLED] else count)
