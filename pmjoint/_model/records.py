@@ -129,6 +129,7 @@ class Records:
         cause, end = self.outcomes.cause, self.outcomes.end
         kind, sizes = np.unique(cause, return_inverse=True, return_counts=True)[1:]
         is_kept = ((sizes * count < _RARE * len(end)) & (sizes <= count // 2))[kind]
+        is_kept &= is_kept.sum() <= count - _LAST  # or too few would be left to sample
         is_kept[np.argsort(end, kind="stable")[-_LAST:]] = True
         order = np.lexsort([end, cause])
         rest, count = order[~is_kept[order]], count - _LAST
