@@ -123,9 +123,8 @@ class Likelihood:
 
     def warm_rule(self, integration: Integration) -> Rule:
         """As `rule`, but where there is one mode, it is sought from that of `keep_modes`."""
-        rule = self.rule(integration)
         if self.is_robust or not self.effects.is_continuous or not integration.adaptive:
-            return rule
+            return self.rule(integration)
         nodes = integration.place(self.effects.q, self.rank)._replace(is_warm=True)
         return Rule(lambda params: nodes)
 
