@@ -1,5 +1,7 @@
 """Runs nutpie on a log density that is already compiled."""
 
+import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, Self
@@ -110,7 +112,7 @@ def run(
     model = nutpie.compiled_pyfunc.from_pyfunc(
         size,
         lambda: guarded,
-        lambda *seeds: lambda z: {"z": z * np.nan if errors else z.copy()},
+        lambda *seeds: _recorder(settings.tune + draws, errors),
         [np.dtype(float)],
         [(size,)],
         ["z"],
@@ -142,6 +144,26 @@ def run(
     statistics = {name: np.array([each[name][:length] for each in kept]) for name in kept[0]}
     statistics["reached_max_treedepth"] = statistics["tree_depth"] >= MAX_DEPTH
     return Chains(statistics.pop("z"), statistics, (len(kept), length) != (chains, draws), error)
+
+
+def _recorder(draws: int, errors: list[Exception]) -> Callable[[Floats], dict[str, Floats]]:
+    """Return what copies each of a chain's draws, and keeps its thread's state until the last.
+
+    Python would build and free the state of nutpie's thread at every call, which takes as long as
+    a small study's gradient. One more claim on it than nutpie's own prevents that.
+    """
+    done, claim = 0, 0
+
+    def record(z: Floats) -> dict[str, Floats]:
+        nonlocal done, claim
+        done += 1
+        if done == 1:
+            claim = ctypes.pythonapi.PyGILState_Ensure()
+        if done == draws:
+            ctypes.pythonapi.PyGILState_Release(claim)
+        return {"z": z * np.nan if errors else z.copy()}
+
+    return record
 
 
 def _after_warm_up(draws: Any, statistics: Any, size: int) -> dict[str, Any]:
