@@ -41,19 +41,37 @@ nodes around further modes is differentiated.
 
 from .._model.slots import CURVED, EXPOSURE, FIRST, FORECAST, LOADING, OFFSET, SECOND
 from .._simd.compilation import routine
-from .._simd.lanes import Table, any_lane, part, sqrt
-from .._simd.matrices import fill, sandwich
+from .._simd.lanes import Table, any_lane, corner, part, sqrt
+from .._simd.matrices import (
+    A_TRANSPOSED,
+    ADD,
+    B_TRANSPOSED,
+    B_UPPER,
+    LOWER_ONLY,
+    PLAIN,
+    fill,
+    mirror,
+    product,
+    sandwich,
+)
 from .._typing import Ints
 from .curved import stencils
-from .layout import GUIDE, HIGH, KIND, LOW, Work
+from .layout import GUIDE, HIGH, KIND, LOW, General, Work
 from .placement import density
 
 
 @routine
 def _node_movement(
-    work: Work, q: int, r: int, count: int, rotated: bool, by_mode: Table, by_scale: Table
+    work: Work,
+    q: int,
+    r: int,
+    count: int,
+    nodes: int,
+    rotated: bool,
+    by_mode: Table,
+    by_scale: Table,
 ) -> None:
-    """Write v in `by_mode`, shape (q,), and S in `by_scale`, shape (q, q).
+    """Write v in `by_mode`, shape (q,), and S in `by_scale`, shape (q, q), which starts at 0.
 
     The gradient of F in z is f = linear - quadratic z + sum_j g_j' s_j, and v = E f.
 
@@ -63,6 +81,8 @@ def _node_movement(
     to be after a rotation. Past the first r axes z is 0, and the I in S supplies its variance.
     """
     moments, expected = work.moments, work.expected
+    if nodes > 1:
+        product(work.s, corner(expected, 0, 3), by_scale, q, r, count, A_TRANSPOSED)
     for a in range(q):
         total = work.linear[a]
         for d in range(r):
@@ -70,15 +90,15 @@ def _node_movement(
         for j in range(count):
             total += work.s[j, a] * expected[j, 0]
         by_mode[a] = total
-        for c in range(q):
-            total = 1.0 if a == c else 0.0
-            if c < r:
-                total += work.linear[a] * moments[q, c]
-                for d in range(r):
-                    total -= work.quadratic[a, d] * moments[c, d]
-                for j in range(count):
-                    total += work.s[j, a] * expected[j, 3 + c]
+        for c in range(r):
+            if nodes == 1:
+                by_scale[a, c] = by_mode[a] * moments[q, c]
+                continue
+            total = by_scale[a, c] + work.linear[a] * moments[q, c]
+            for d in range(r):
+                total -= work.quadratic[a, d] * moments[c, d]
             by_scale[a, c] = total
+        by_scale[a, a] += 1.0
     for a in range(q):
         for c in range(a):
             # Unrotated, the basis is upper triangular, and only that triangle can move.
@@ -102,14 +122,26 @@ def _turn_back(
             for c in range(q):
                 total += basis[a, c] * matrix[c, d] * (0.5 if c < r else 1.0)
             spare[a, d] = total
-    for a in range(q):
-        for c in range(a + 1):
-            total = 0.0
-            for d in range(0 if rotated else a, q):
-                total += basis[a, d] * basis[c, d]
-            for d in range(r):
-                total += spare[a, d] * basis[c, d] + basis[a, d] * spare[c, d]
-            out[a, c] = out[c, a] = total
+    form = B_TRANSPOSED | LOWER_ONLY
+    product(basis, basis, out, q, q, q, form if rotated else form | B_UPPER)
+    product(spare, basis, out, q, q, r, form | ADD)
+    product(basis, spare, out, q, q, r, form | ADD)
+    mirror(out, q)
+
+
+@routine
+def _scale_rows(
+    work: Work, q: int, r: int, top: int, count: int, start: int, by_scale: Table
+) -> None:
+    """Write S s_j in `work.spare_rows`, from column `start` on, before which s_j is 0.
+
+    This leaves out the I that S is past its first r rows and columns.
+    """
+    s, out, edge = corner(work.s, top, start), work.spare_rows, max(r, start)
+    early, late = corner(by_scale, start, start), corner(by_scale, start, edge)
+    product(s, early, corner(out, 0, start), count, edge - start, q - start, PLAIN)
+    if edge < q:
+        product(s, late, corner(out, 0, edge), count, q - edge, edge - start, PLAIN)
 
 
 @routine
@@ -120,10 +152,12 @@ def differentiate(
     first: Ints,
     groups: Ints,
     count: int,
+    nodes: int,
     adaptive: bool,
     rotated: bool,
     shift_bar: Table,
     precision_bar: Table,
+    general: General,
 ) -> None:
     """Write the derivatives by the first `count` rows, by h and by P.
 
@@ -136,25 +170,26 @@ def differentiate(
     third : dk_j/du, which for an exposure is k_j
     by_slope : s_j'v, the derivative by g_j' at the mode
     by_offset : dL/dc_j
-    in_z : what B multiplies in dL/da_j, and at the end e
+    in_z : e
     """
     rows, bar, u, s, expected = work.rows, work.rows_bar, work.u, work.s, work.expected
     by_scale = part(work.scratch, q * q, q)
     by_mode, in_z = part(by_scale, q * q, 1), part(by_scale, q * q + q, 1)
+    triangular = PLAIN if rotated else B_UPPER
     fill(by_scale, q * q + q, 0.0)
     if adaptive:
-        _node_movement(work, q, r, count, rotated, by_mode, by_scale)
-    if adaptive and work.operations:
+        _node_movement(work, q, r, count, nodes, rotated, by_mode, by_scale)
+    if general is not None and adaptive and work.operations:
         stencils(work, q, first, groups, by_scale, by_mode, 0.0)
     for g in range(len(groups)):
         if groups[g, KIND] >= CURVED:
             break
-        for j in range(first[g], first[g + 1]):
+        top, start = first[g], 0 if rotated else groups[g, LOW]
+        _scale_rows(work, q, r, top, first[g + 1] - top, start, by_scale)
+        for j in range(top, first[g + 1]):
             by_curve, size = 0.0, 1e-100
-            for a in range(q):
-                total = 0.0
-                for c in range(q if a < r else r):
-                    total += by_scale[a, c] * s[j, c]
+            for a in range(start, q):
+                total = work.spare_rows[j - top, a]
                 if a >= r and adaptive:
                     total += s[j, a]  # past the first r axes, S is I
                 by_curve -= 0.5 * total * s[j, a]
@@ -173,25 +208,26 @@ def differentiate(
                 third = (moved[2] - u[j, 2]) / step
             work.at_node[j, 0] = by_curve
             expected[j, 0] += by_curve * third
-            for a in range(q):
+            for a in range(start, q):
                 by_mode[a] += by_curve * third * s[j, a]
-    if adaptive and work.operations:
+    if general is not None and adaptive and work.operations:
         stencils(work, q, first, groups, by_scale, by_mode, 1.0)
     for g in range(len(groups)):
         if groups[g, KIND] >= FORECAST:
             break
-        for j in range(first[g], first[g + 1]):
+        top, low, high = first[g], groups[g, LOW], groups[g, HIGH]
+        is_family = groups[g, KIND] != EXPOSURE and groups[g, KIND] != CURVED
+        start = 0 if rotated else low
+        for j in range(top, first[g + 1]):
             by_slope = 0.0
-            for a in range(q):
+            for a in range(start, q):
                 by_slope += s[j, a] * by_mode[a]
-                in_z[a] = expected[j, 3 + a] + u[j, 1] * by_mode[a]
             bar[j, OFFSET] = by_offset = expected[j, 0] - u[j, 2] * by_slope
-            if groups[g, KIND] == EXPOSURE or groups[g, KIND] == CURVED:
-                for a in range(groups[g, LOW], groups[g, HIGH]):
-                    total = by_offset * work.mode[a]
-                    for d in range(0 if rotated else a, q):
-                        total += work.basis[a, d] * in_z[d]
-                    bar[j, LOADING + a] = total
+            if not is_family:
+                for a in range(start, q):
+                    expected[j, 3 + a] += u[j, 1] * by_mode[a]  # now what B multiplies
+                for a in range(low, high):
+                    bar[j, LOADING + a] = by_offset * work.mode[a]
                 continue
             # Differences spare each family its third and mixed derivatives.
             for slot in range(FIRST, SECOND + 1):
@@ -204,6 +240,10 @@ def differentiate(
                 moved = density(rows, j, groups[g, GUIDE], u[j, 0], one, two)
                 change = by_slope * (moved[1] - u[j, 1]) + work.at_node[j, 0] * (moved[2] - u[j, 2])
                 bar[j, slot] = expected[j, 1 + slot - FIRST] + change / step
+        if not is_family:
+            along, basis = corner(expected, top, 3 + start), corner(work.basis, low, start)
+            out, form = corner(bar, top, LOADING + low), B_TRANSPOSED | ADD | triangular
+            product(along, basis, out, first[g + 1] - top, high - low, q - start, form)
     for a in range(q):
         total = 0.0
         for d in range(q):
@@ -214,7 +254,7 @@ def differentiate(
     if adaptive and 2 * r <= q:
         _turn_back(work.basis, by_scale, precision_bar, work.scratch, q, r, rotated)
     else:
-        sandwich(work.basis, by_scale, precision_bar, work.scratch, q, 0.0)
+        sandwich(work.basis, by_scale, precision_bar, work.scratch, q, B_TRANSPOSED | triangular)
     for a in range(q):
         for c in range(q):
             total = work.mode[a] * shift_bar[c] + in_z[a] * work.mode[c]

@@ -19,6 +19,7 @@ from .integral import integrate, memory_size
 from .layout import (
     COLUMNS,
     DENSITY,
+    GENERAL,
     GUIDE,
     KIND,
     LENGTH,
@@ -80,6 +81,7 @@ class Blocks:
             self._write(columns, counts[t], starts[:, t], depths[:, t])
         self._most_rows = int(depths[:, self._groups[:, TABLE]].sum(axis=1).max())
         self._most_modes = MODES if self._groups[:, [ROBUST, LENGTH]].any() else 1
+        self._derivatives = len(self._terms) + self.q**2
         self._no_offsets = np.zeros(self.count, np.intp)
         self._starts = _NOTHING
         self.offsets = np.arange(self.count)
@@ -205,6 +207,10 @@ class Blocks:
         used = 1 + np.flatnonzero(written[..., 0].any(axis=0)).max(initial=0)
         return values, written[:, :used, 0], written[:, :used, 1:]
 
+    def room_to_keep(self) -> Floats:
+        """Allocate what takes each unit's own derivatives."""
+        return aligned(self.count * self._derivatives).reshape(self.count, -1, WIDTH)
+
     def total(self, values: Floats) -> float:
         """Sum over units. Padding comes last."""
         return float(values.ravel()[: len(self._position)].sum())
@@ -217,13 +223,14 @@ class Blocks:
         weights: Floats | None = None,
         extra: int = 0,
         offsets: Ints | None = None,
+        kept: Floats | None = None,
     ) -> tuple[Floats, Floats, Floats]:
         """Return the log integrals, the gradient, and `extra` more results for each unit."""
         _announce_compilation()
-        counts = len(self._groups), len(self._constants), len(nodes.log_weights), self._most_modes
-        size = memory_size(self._most_rows, self.q, *counts)
-        if len(getattr(_thread, "memory", ())) < size:
-            _thread.memory = aligned(size)
+        counts = len(self._groups), len(self._terms), len(self._constants), len(nodes.log_weights)
+        size = memory_size(self._most_rows, self.q, *counts, self._most_modes)
+        if len(getattr(_thread, "memory", ())) < size + self._derivatives:
+            _thread.memory = aligned(size + self._derivatives)
         values = np.empty((self.count, WIDTH))
         more = np.zeros((self.count, extra, WIDTH)) if extra else _NOTHING
         gradient = integrate(
@@ -249,6 +256,8 @@ class Blocks:
             _thread.memory,
             values,
             more,
+            _thread.memory[None, size : size + self._derivatives] if kept is None else kept,
+            GENERAL if self._most_modes > 1 else None,
             IN_PYTHON,
         )
         return values, gradient, more

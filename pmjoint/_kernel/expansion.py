@@ -5,9 +5,9 @@ Each slot of a row is a sum of terms, a coefficient times a column of data.
 
 from .._model.slots import LOADING, OFFSET, WEIGHT
 from .._simd.compilation import routine
-from .._simd.lanes import Lanes, Table, exp, lanes, part, where
+from .._simd.lanes import Table, exp, lanes, part, where
 from .._typing import Ints
-from .layout import COLUMNS, END, POOLED, STATIC, TABLE, VARYING
+from .layout import COLUMNS, END, HIGH, LOW, POOLED, STATIC, TABLE, VARYING
 
 
 @routine
@@ -24,6 +24,8 @@ def expand(
 ) -> None:
     """Fill `rows`. Group g takes those from first[g] to first[g + 1].
 
+    Only its first row has the loadings of 0 outside LOW to HIGH.
+
     `extent` holds the start and the row count of each of the block's tables in `data`. The
     last table has one row: the columns that are constant within a subject. `pooled`, shape
     (groups, rows), takes what each row of a pooled group adds to the one that stands for them.
@@ -38,7 +40,9 @@ def expand(
         for t in range(groups[g, STATIC], groups[g, VARYING]):
             rows[top, terms[t, 0]] += coefficients[t] * static[terms[t, 1]]
         for j in range(top + 1, top + count):
-            for slot in range(LOADING + q):
+            for slot in range(LOADING):
+                rows[j, slot] = rows[top, slot]
+            for slot in range(LOADING + groups[g, LOW], LOADING + groups[g, HIGH]):
                 rows[j, slot] = rows[top, slot]
         columns = part(data, extent[groups[g, TABLE], 0], groups[g, COLUMNS])
         if groups[g, POOLED]:
@@ -67,9 +71,19 @@ def expand(
 
 
 @routine
+def clear(rows_bar: Table, first: Ints, groups: Ints) -> None:
+    """Zero the slots that `contract` reads."""
+    for g in range(len(groups)):
+        for j in range(first[g], first[g + 1]):
+            for slot in range(LOADING):
+                rows_bar[j, slot] = 0.0
+            for slot in range(LOADING + groups[g, LOW], LOADING + groups[g, HIGH]):
+                rows_bar[j, slot] = 0.0
+
+
+@routine
 def contract(
     rows_bar: Table,
-    q: int,
     first: Ints,
     groups: Ints,
     terms: Ints,
@@ -78,9 +92,8 @@ def contract(
     extent: Ints,
     pooled: Table,
     rows: Table,
-    weight: Lanes,
 ) -> None:
-    """Add `weight` times the derivative by each term's coefficient: the adjoint of `expand`.
+    """Write the derivative by each term's coefficient: the adjoint of `expand`.
 
     Term t adds its coefficient k_t times a column x_t to one slot of each row j, so
 
@@ -97,11 +110,13 @@ def contract(
     for g in range(len(groups)):
         top, count = first[g], first[g + 1] - first[g]
         if count == 0:
+            for t in range(groups[g, STATIC], groups[g, END]):
+                coefficients_bar[t] = 0.0
             continue
         columns = part(data, extent[groups[g, TABLE], 0], groups[g, COLUMNS])
-        scale = weight
+        scale = lanes(1.0)
         if groups[g, POOLED]:
-            scale = weight * rows_bar[top, OFFSET] / (rows[top, WEIGHT] + 1e-300)
+            scale = rows_bar[top, OFFSET] / (rows[top, WEIGHT] + 1e-300)
         for t in range(groups[g, VARYING], groups[g, END]):
             slot, column, total = terms[t, 0], terms[t, 1], 0.0
             if groups[g, POOLED]:
@@ -110,9 +125,11 @@ def contract(
             else:
                 for j in range(count):
                     total += rows_bar[top + j, slot] * columns[j, column]
-            coefficients_bar[t] += scale * total
+            coefficients_bar[t] = scale * total
         for j in range(top + 1, top + count):
-            for slot in range(LOADING + q):
+            for slot in range(LOADING):
+                rows_bar[top, slot] += rows_bar[j, slot]
+            for slot in range(LOADING + groups[g, LOW], LOADING + groups[g, HIGH]):
                 rows_bar[top, slot] += rows_bar[j, slot]
         for t in range(groups[g, STATIC], groups[g, VARYING]):
-            coefficients_bar[t] += weight * rows_bar[top, terms[t, 0]] * static[terms[t, 1]]
+            coefficients_bar[t] = rows_bar[top, terms[t, 0]] * static[terms[t, 1]]

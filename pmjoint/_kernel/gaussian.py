@@ -17,7 +17,7 @@ from .._model.slots import (
 )
 from .._simd.compilation import routine
 from .._simd.lanes import Lanes, Table, call_density, exp, lane_sum, log, part, sqrt
-from .._simd.matrices import cholesky, inverse_root, sandwich
+from .._simd.matrices import B_TRANSPOSED, PLAIN, cholesky, inverse_root, product, sandwich
 from .._simd.special import LOG_ROOT_TWO_PI
 from .._typing import Floats, Ints
 from .layout import HIGH, KIND, LOW, NORMALISER, Work
@@ -35,10 +35,7 @@ def prior_precision(spread: Floats, q: int, out: Table, scratch: Table) -> Lanes
             pair += 1
     cholesky(scratch, q)
     log_determinant = inverse_root(scratch, root, q)
-    for i in range(q):
-        for j in range(q):
-            out[i, j] = 1.0 if i == j else 0.0
-    sandwich(root, out, out, scratch, q, 0.0)
+    product(root, root, out, q, q, q, B_TRANSPOSED)
     return log_determinant
 
 
@@ -58,7 +55,7 @@ def prior_gradient(
 
     `bar` is overwritten.
     """
-    sandwich(prior, bar, bar, scratch, q, 0.0)
+    sandwich(prior, bar, bar, scratch, q, PLAIN)
     pair = q
     for i in range(q):
         for j in range(i, q):

@@ -10,15 +10,15 @@ import math
 
 import numpy as np
 
-from .._model.slots import FORECAST, LOADING
-from .._simd.compilation import entry_point
-from .._simd.lanes import WIDTH, lane_sum, lanes, part, table, where
+from .._model.slots import FORECAST
+from .._simd.compilation import entry_point, routine
+from .._simd.lanes import WIDTH, Lanes, Table, lane_sum, lanes, part, table, where
 from .._simd.matrices import fill
 from .._simd.turns import wait_for_turn
 from .._typing import Floats, Ints
 from .adjoint import differentiate
 from .curved import mark_directions
-from .expansion import contract, expand
+from .expansion import clear, contract, expand
 from .gaussian import collapse, collapse_gradient, prior_gradient, prior_precision
 from .layout import (
     DRAW,
@@ -31,9 +31,11 @@ from .layout import (
     POINTS_GRADIENT,
     POOLED,
     POSTERIOR,
+    REWEIGH,
     ROBUST,
     SHARES,
     TABLE,
+    General,
     carve,
     work_size,
 )
@@ -50,12 +52,41 @@ from .nodes import (
 from .placement import ascend, rotate, standardise, start_search
 
 
-def memory_size(rows: int, q: int, groups: int, operations: int, nodes: int, modes: int) -> int:
+def memory_size(
+    rows: int, q: int, groups: int, terms: int, operations: int, nodes: int, modes: int
+) -> int:
     """Count the cells of work space that `integrate` needs."""
-    by_node = nodes * (modes + 1) * (q + 1)
-    return (
-        work_size(rows, q, operations) + (3 * q + 1) * q + groups * rows + mixture_size(q) + by_node
-    )
+    own = 2 * terms + (2 * q + 1) * q + groups * rows + nodes * (modes + 1) * (q + 1)
+    return own + work_size(rows, q, operations) + mixture_size(q)
+
+
+@routine
+def _add_block(
+    by_block: Table,
+    weight: Lanes,
+    terms: Ints,
+    static: Floats,
+    factors: Floats,
+    totals: Table,
+    factors_bar: Floats,
+    q: int,
+    spare: Floats,
+) -> None:
+    """Add `weight` times a block's derivatives, by its terms' coefficients and by P, to `totals`.
+
+    A coefficient that differs between lanes adds to `factors_bar` instead.
+    """
+    for i in range(len(terms), len(terms) + q * q):
+        totals[i] += weight * by_block[i]
+    for t in range(len(terms)):
+        if terms[t, 4] < 0:
+            totals[t] += weight * by_block[t]
+            continue
+        table(spare)[0] = weight * by_block[t]
+        for lane in range(WIDTH):
+            second = terms[t, 3] + int(static[terms[t, 4], lane])
+            factors_bar[terms[t, 2]] += spare[lane] * factors[second]
+            factors_bar[second] += spare[lane] * factors[terms[t, 2]]
 
 
 @entry_point
@@ -82,6 +113,8 @@ def integrate(
     memory: Floats,
     log_integrals: Floats,
     extra: Floats,
+    kept: Floats,
+    general: General,
     in_python: Ints,
 ) -> Floats:
     """Write each unit's log integral, and return the gradient of their weighted sum.
@@ -118,14 +151,16 @@ def integrate(
         Takes b (MEAN, DRAW), the nodes' shares (SHARES), the gradient by each node's log weight
         and coordinates (POINTS_GRADIENT), each node's weight and b (NODES), its share and b
         (POSTERIOR), or the risks at FORECAST rows.
+    kept : (blocks or 1, terms + q q, WIDTH)
+        Takes each unit's own derivatives, which REWEIGH reads.
     in_python : (1,)
         See `turns`.
     """
     in_python[0] = 0
     size, nodes, r, adaptive = len(params), len(log_weights), points.shape[1], tolerance > 0
     factors, factors_bar = np.empty(2 * size + 1), np.empty(2 * size + 1)
-    by_lane, gradient = np.empty((2, len(terms), WIDTH)), np.empty(size)
-    coefficients, coefficients_bar = table(by_lane), part(table(by_lane), len(terms), 1)
+    gradient, spare = np.empty(size), np.empty(WIDTH)
+    coefficients, totals = table(memory), part(table(memory), len(terms), 1)
     first = np.empty(len(groups) + 1, np.intp)
     factors[size] = 1.0
     for i in range(size):
@@ -133,13 +168,12 @@ def integrate(
         factors_bar[i] = factors_bar[size + 1 + i] = 0.0
     for t in range(len(terms)):
         coefficients[t] = factors[terms[t, 2]] * factors[terms[t, 3]]
-        coefficients_bar[t] = 0.0
+    fill(totals, len(terms) + q * q, 0.0)
 
-    work, rest = carve(table(memory), most_rows, q, len(constants))
+    work, rest = carve(part(totals, len(terms) + q * q, 1), most_rows, q, len(constants))
     for i in range(len(constants)):
         work.constants[i, 0], work.constants[i, 1] = constants[i, 0], constants[i, 1]
-    prior, prior_bar = part(rest, 0, q), part(rest, q * q, q)
-    precision_bar, shift_bar = part(rest, 2 * q * q, q), part(rest, 3 * q * q, 1)
+    prior, shift_bar = part(rest, 0, q), part(rest, q * q, 1)
     pooled = part(shift_bar, q, most_rows)
     modes = part(pooled, len(groups) * most_rows, 1)
     most_modes, is_nested = 1, adaptive and nodes > 1 and 0 < len(outer) <= r
@@ -152,16 +186,21 @@ def integrate(
     slopes = part(
         shares, nodes * (most_modes + 1), r
     )  # or, with several modes, the nodes around them
-    fill(rest, (3 * q + 1) * q, 0.0)
+    fill(prior, q * q, 0.0)
     spread, spread_bar = np.empty(len(covariance)), np.empty(len(covariance))
     for i in range(len(covariance)):
         spread[i], spread_bar[i] = params[covariance[i]] if covariance[i] >= 0 else 0.0, 0.0
     prior_constant = prior_precision(spread, q, prior, work.scratch) if adaptive else 0.0
     cells, weights, results = table(data), table(unit_weights), table(log_integrals)
 
-    total_weight = 0.0
+    total_weight = lanes(0.0)
     for block in range(len(extents)):
-        extent = extents[block]
+        extent, weight = extents[block], weights[block]
+        static, own = data[extent[-1, 0] :], part(table(kept), block % len(kept) * kept.shape[1], 1)
+        total_weight += weight
+        if task == REWEIGH:
+            _add_block(own, weight, terms, static, factors, totals, factors_bar, q, spare)
+            continue
         first[0] = 0
         active = placed = causes = first[0]  # with a literal 0, numba compiles their users twice
         for g in range(len(groups)):
@@ -172,8 +211,8 @@ def integrate(
             causes += groups[g, KIND] == FORECAST
         for t in range(len(terms)):
             for lane in range(WIDTH if terms[t, 4] >= 0 else 0):
-                second = terms[t, 3] + int(data[extent[-1, 0] + terms[t, 4], lane])
-                by_lane[0, t, lane] = factors[terms[t, 2]] * factors[second]
+                second = terms[t, 3] + int(static[terms[t, 4], lane])
+                memory[t, lane] = factors[terms[t, 2]] * factors[second]
         expand(work.rows, q, first, groups, terms, coefficients, cells, extent, pooled)
         for i in range(q * q):
             work.precision[i] = prior[i]
@@ -185,10 +224,10 @@ def integrate(
                 work.mode[a] = table(starts)[block * q + a]
             if not len(starts):
                 start_search(work, q, first, groups)
-            if most_modes > 1:
-                ascend(work, q, first, groups, tolerance)
+            if general is not None and most_modes > 1:
+                ascend(work, q, first, groups, tolerance, general)
                 found = find_other_modes(work, q, first, groups, modes, is_nested)
-            log_volume = ascend(work, q, first, groups, tolerance)
+            log_volume = ascend(work, q, first, groups, tolerance, general)
             value += log_volume
         else:
             fill(work.mode, q, 0.0)
@@ -197,13 +236,13 @@ def integrate(
                 work.basis[i] = 0.0 if i % (q + 1) else 1.0
         standardise(work, q, first, groups)
         if rotated:
-            if work.operations:
+            if general is not None and work.operations:
                 mark_directions(work, q, first, groups, 1.0)
             rotate(work, q, placed, r, outer)
-        if work.operations:
+        if general is not None and work.operations:
             mark_directions(work, q, first, groups, 0.0)
         z = part(table(points), offsets[block] * r, r)
-        value += change_variables(work, q, r)
+        value += change_variables(work, q, r, rotated)
         for k in range(nodes):
             shares[k] = log_weights[k]
         for k in range(nodes if len(corrections) else 0):
@@ -213,9 +252,9 @@ def integrate(
         for k in range(nodes if is_nested else 0):
             shares[last + k] = shares[k]
         is_alone = has_one_mode(modes, q)
-        if found > 1:
+        if general is not None and found > 1:
             place_nodes(work, q, modes, found, z, r, nodes, slopes, shares)
-        if is_nested:
+        if general is not None and is_nested:
             nested, weighed = part(slopes, last * r, r), part(shares, last, 1)
             nest_nodes(work, q, len(outer), first, groups, z, r, nodes, nested, weighed, modes)
             for k in range(nodes if last else 0):
@@ -235,10 +274,12 @@ def integrate(
                 part(table(extra), block * extra.shape[1], q + 1),
             )
             continue
-        value += sum_nodes(work, q, first, groups, z, r, used, adaptive, task, shares, slopes)
+        value += sum_nodes(
+            work, q, first, groups, z, r, used, adaptive, task, shares, slopes, general
+        )
         results[block] = value
 
-        weight, out = weights[block], part(table(extra), block * extra.shape[1], max(causes, 1))
+        out = part(table(extra), block * extra.shape[1], max(causes, 1))
         if task & POSTERIOR:
             write_posterior(work, q, z, r, used, shares, part(out, 0, q + 1))
         elif causes:
@@ -249,46 +290,40 @@ def integrate(
             for k in range(nodes):
                 out[k] = shares[k]
         elif task & GRADIENT:
-            fill(work.rows_bar, first[len(groups)] * (LOADING + q), 0.0)
+            precision_bar = part(own, len(terms), q)
+            clear(work.rows_bar, first, groups)
             differentiate(
-                work, q, r, first, groups, active, adaptive, rotated, shift_bar, precision_bar
-            )
-            collapse_gradient(work, first, groups, shift_bar, precision_bar)
-            contract(
-                work.rows_bar,
+                work,
                 q,
+                r,
                 first,
                 groups,
-                terms,
-                coefficients_bar,
-                cells,
-                extent,
-                pooled,
-                work.rows,
-                weight,
+                active,
+                used,
+                adaptive,
+                rotated,
+                shift_bar,
+                precision_bar,
+                general,
             )
-            for t in range(len(terms)):
-                for lane in range(WIDTH if terms[t, 4] >= 0 else 0):
-                    second = terms[t, 3] + int(data[extent[-1, 0] + terms[t, 4], lane])
-                    factors_bar[terms[t, 2]] += by_lane[1, t, lane] * factors[second]
-                    factors_bar[second] += by_lane[1, t, lane] * factors[terms[t, 2]]
-                    by_lane[1, t, lane] = 0.0
-            total_weight += weight
-            for i in range(q * q):
-                prior_bar[i] += weight * precision_bar[i]
+            collapse_gradient(work, first, groups, shift_bar, precision_bar)
+            contract(work.rows_bar, first, groups, terms, own, cells, extent, pooled, work.rows)
+            _add_block(own, weight, terms, static, factors, totals, factors_bar, q, spare)
             for k in range(nodes if task & POINTS_GRADIENT else 0):
                 out[k * (r + 1)] = weight * shares[k]
                 for a in range(r):
                     out[k * (r + 1) + 1 + a] = weight * shares[k] * slopes[k, a]
 
     for t in range(len(terms)):
-        by_coefficient = lane_sum(coefficients_bar[t])
+        by_coefficient = lane_sum(totals[t])
         factors_bar[terms[t, 2]] += by_coefficient * factors[terms[t, 3]]
         factors_bar[terms[t, 3]] += by_coefficient * factors[terms[t, 2]]
     for i in range(size):
         gradient[i] = factors_bar[i] + factors_bar[size + 1 + i] / (abs(params[i]) + 1e-300)
     if adaptive:
-        prior_gradient(spread, q, prior, prior_bar, total_weight, work.scratch, spread_bar)
+        prior_gradient(
+            spread, q, prior, part(totals, len(terms), q), total_weight, work.scratch, spread_bar
+        )
         for i in range(len(covariance)):
             if covariance[i] >= 0:
                 gradient[covariance[i]] += spread_bar[i]

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from .._model.slots import LOADING
 from .._simd.compilation import routine
 from .._simd.lanes import Table, part
@@ -19,6 +21,11 @@ STEEP = 1e4  # expected events at one time node, which no plausible b comes near
 
 # What a call computes beside the log integral, as bit flags.
 GRADIENT, POINTS_GRADIENT, MEAN, DRAW, SHARES, NODES, POSTERIOR = 1, 2, 4, 8, 16, 32, 64
+REWEIGH = 128  # nothing new: the gradient from what a call for it kept, under other weights
+
+# None where no row is curved or robust. numba then drops the code for those, which is half of it.
+type General = int | None
+GENERAL = np.intp(1)
 
 
 class Work(NamedTuple):
@@ -28,6 +35,7 @@ class Work(NamedTuple):
     rows_bar: Table  # derivatives of the log integral by `rows`
     u: Table  # (rows, 3): the predictor, g' and -g'' at the mode
     s: Table  # (rows, q): loadings on z
+    spare_rows: Table  # (rows, q)
     at_node: Table  # (rows, 3): g' and the derivatives by FIRST and SECOND at one node
     expected: Table  # (rows, 3 + q): the means of those, and of g' z
     precision: Table  # (q, q): P
@@ -49,7 +57,7 @@ def carve(memory: Table, rows: int, q: int, operations: int) -> tuple[Work, Tabl
     """Divide the first `work_size` cells of `memory`, and return the rest too."""
     slots = LOADING + q
     by_row = part(memory, 2 * rows * slots, 1)
-    square = part(by_row, rows * (9 + 2 * q), 1)
+    square = part(by_row, rows * (9 + 3 * q), 1)
     vector = part(square, (7 * q + 5) * q, 1)
     spare = part(vector, 3 * q, q)
     constants = part(spare, (2 * q + 3) * q, 2)
@@ -58,6 +66,7 @@ def carve(memory: Table, rows: int, q: int, operations: int) -> tuple[Work, Tabl
         part(memory, rows * slots, slots),
         part(by_row, 0, 3),
         part(by_row, 3 * rows, q),
+        part(by_row, (9 + 2 * q) * rows, q),
         part(by_row, (3 + q) * rows, 3),
         part(by_row, (6 + q) * rows, 3 + q),
         part(square, 0, q),
@@ -77,4 +86,4 @@ def carve(memory: Table, rows: int, q: int, operations: int) -> tuple[Work, Tabl
 
 
 def work_size(rows: int, q: int, operations: int) -> int:
-    return rows * (2 * LOADING + 9 + 4 * q) + (9 * q + 11) * q + 6 * operations
+    return rows * (2 * LOADING + 9 + 5 * q) + (9 * q + 11) * q + 6 * operations

@@ -14,9 +14,9 @@ from numba.extending import register_jitable
 from .._model.slots import CURVED, FIRST, LOADING, OFFSET, VALUE, WEIGHT
 from .._simd.compilation import routine
 from .._simd.lanes import Lanes, Table, any_lane, exp, lanes, log, part, sqrt, where
-from .._simd.matrices import cholesky, fill, inverse_root, sandwich, solve
+from .._simd.matrices import PLAIN, cholesky, fill, inverse_root, mirror, sandwich, solve
 from .._typing import Ints
-from .layout import HIGH, KIND, LOW, ROBUST, Work
+from .layout import GENERAL, HIGH, KIND, LOW, ROBUST, Work
 from .placement import ascend, expand_at_mode
 
 MODES = 6  # the most that are kept for a unit
@@ -37,11 +37,10 @@ def record_size(q: int) -> int:
 def _record(work: Work, q: int, first: Ints, groups: Ints, out: Table) -> None:
     """Describe the point `work.mode`."""
     hessian = part(out, 1 + q, q)
-    out[0] = expand_at_mode(work, q, first, groups, work.scratch, hessian)
+    out[0] = expand_at_mode(work, q, first, groups, work.scratch, hessian, GENERAL)
     for a in range(q):
         out[1 + a] = work.mode[a]
-        for c in range(a):
-            hessian[c, a] = hessian[a, c]
+    mirror(hessian, q)
 
 
 @routine
@@ -90,7 +89,7 @@ def _try_start(
         return
     for a in range(q):
         work.mode[a] = where(wanted, work.mode[a], modes[1 + a])
-    ascend(work, q, first, groups, _TOLERANCE)
+    ascend(work, q, first, groups, _TOLERANCE, GENERAL)
     _record(work, q, first, groups, found)
     is_new = _is_apart(found, modes, q, 1.0)
     # A start that leads back to a known mode may still lie on a shoulder beyond its nodes' reach.
@@ -241,7 +240,7 @@ def place_nodes(
     root, hessian = part(work.scratch, q * q, r), part(work.scratch, 2 * q * q, q)
     for m in range(count):
         mode, out = part(modes, m * size, 1), part(in_z, m * small, 1)
-        sandwich(work.basis, part(mode, 1 + q, q), hessian, work.scratch, q, 1.0)
+        sandwich(work.basis, part(mode, 1 + q, q), hessian, work.scratch, q, PLAIN)
         out[0] = where(mode[0] > 0.5 * _NONE, exp(mode[0] - modes[0]), 0.0)
         for d in range(r):
             # B' H B = I at the first mode, so B' H inverts B.

@@ -7,10 +7,10 @@ inner effects, and each has its own inner rule. See `placement.rotate` for the a
 
 from .._simd.compilation import routine
 from .._simd.lanes import Lanes, Table, any_lane, lanes, log, part, sqrt
-from .._simd.matrices import cholesky, fill, inverse_root, sandwich, solve
+from .._simd.matrices import PLAIN, cholesky, fill, inverse_root, mirror, sandwich, solve
 from .._typing import Ints
 from .curved import mark_directions
-from .layout import Work
+from .layout import GENERAL, Work
 from .placement import expand_at_mode
 
 _SPAN = 1.5  # sds, between the three points whose parabola places the outer nodes
@@ -36,11 +36,9 @@ def _given_outer(
         work.mode[a] = space[a]
         for d in range(outer):
             work.mode[a] += work.basis[a, d] * z[d]
-    value = expand_at_mode(work, q, first, groups, gradient, hessian)
-    for a in range(q):
-        for c in range(a):
-            hessian[c, a] = hessian[a, c]
-    sandwich(work.basis, hessian, hessian, work.scratch, q, 1.0)
+    value = expand_at_mode(work, q, first, groups, gradient, hessian, GENERAL)
+    mirror(hessian, q)
+    sandwich(work.basis, hessian, hessian, work.scratch, q, PLAIN)
     for i in range(inner):
         step[i] = 0.0
         for a in range(q):

@@ -3,16 +3,16 @@
 from .._model.slots import CURVED, EXPOSURE, FIRST, FORECAST, SECOND, WEIGHT
 from .._simd.compilation import routine
 from .._simd.lanes import Lanes, Table, exp, lanes, log, part, where
-from .._simd.matrices import fill, sandwich
+from .._simd.matrices import A_TRANSPOSED, B_UPPER, PLAIN, fill, product, sandwich
 from .._simd.special import LOG_ROOT_TWO_PI
 from .._typing import Ints
 from .curved import curved_terms
-from .layout import DENSITY, GRADIENT, KIND, POINTS_GRADIENT, Work
+from .layout import DENSITY, GRADIENT, KIND, POINTS_GRADIENT, General, Work
 from .placement import density
 
 
 @routine
-def change_variables(work: Work, q: int, r: int) -> Lanes:
+def change_variables(work: Work, q: int, r: int, rotated: bool) -> Lanes:
     """Write the Gaussian part in terms of z, and return its value at z = 0.
 
     Only the first `r` axes vary, so the precision needs only those columns.
@@ -26,20 +26,12 @@ def change_variables(work: Work, q: int, r: int) -> Lanes:
         value += 0.5 * work.mode[a] * (total + work.shift[a])
         for d in range(q):
             work.linear[d] += total * work.basis[a, d]
-    if 2 * r > q:
-        sandwich(work.basis, work.precision, work.quadratic, work.scratch, q, 1.0)
-        return value
-    column = work.scratch
-    for d in range(r):
-        for a in range(q):
-            column[a] = 0.0
-            for c in range(q):
-                column[a] += work.precision[a, c] * work.basis[c, d]
-        for a in range(q):
-            total = 0.0
-            for c in range(q):
-                total += work.basis[c, a] * column[c]
-            work.quadratic[a, d] = total
+    form = PLAIN if rotated else B_UPPER
+    if r == q:
+        sandwich(work.basis, work.precision, work.quadratic, work.scratch, q, form)
+    else:
+        product(work.precision, work.basis, work.scratch, q, r, q, form)
+        product(work.basis, work.scratch, work.quadratic, q, r, q, A_TRANSPOSED)
     return value
 
 
@@ -56,6 +48,7 @@ def sum_nodes(
     task: int,
     shares: Table,
     slopes: Table,
+    general: General,
 ) -> Lanes:
     """Return the log of the weighted sum over `points`, which vary the first `r` axes of z.
 
@@ -105,7 +98,7 @@ def sum_nodes(
                     rows, j, groups[g, DENSITY], at_node[j, 0], rows[j, FIRST], rows[j, SECOND]
                 )
                 value += term
-        if work.operations:
+        if general is not None and work.operations:
             value += curved_terms(work, first, groups, 0.0)
         shares[k] = value
         # The sums are kept relative to the largest node so far.

@@ -14,11 +14,33 @@ from .._model.slots import (
     WEIGHT,
 )
 from .._simd.compilation import routine
-from .._simd.lanes import Lanes, Table, any_lane, call_density, exp, lanes, log, part, sqrt, where
-from .._simd.matrices import cholesky, fill, inverse_root, solve
+from .._simd.lanes import (
+    Lanes,
+    Table,
+    any_lane,
+    call_density,
+    corner,
+    exp,
+    lanes,
+    log,
+    part,
+    sqrt,
+    where,
+)
+from .._simd.matrices import (
+    A_TRANSPOSED,
+    ADD,
+    B_UPPER,
+    LOWER_ONLY,
+    cholesky,
+    fill,
+    inverse_root,
+    product,
+    solve,
+)
 from .._typing import Ints
 from .curved import add_curves
-from .layout import GUIDE, HIGH, KIND, LOW, STEEP, Work
+from .layout import GUIDE, HIGH, KIND, LOW, STEEP, General, Work
 
 MAX_NEWTON_STEPS = 200
 
@@ -43,16 +65,20 @@ def density(
 
 @routine
 def expand_at_mode(
-    work: Work, q: int, first: Ints, groups: Ints, gradient: Table, hessian: Table
+    work: Work, q: int, first: Ints, groups: Ints, gradient: Table, hessian: Table, general: General
 ) -> Lanes:
-    """Return the log integrand at `work.mode`, and write its gradient and negative Hessian."""
-    rows, b = work.rows, work.mode
+    """Return the log integrand at `work.mode`, and write its gradient.
+
+    `hessian` takes the lower triangle of the negative Hessian.
+    """
+    rows, b, scaled = work.rows, work.mode, work.spare_rows
     value = 0.0
     for a in range(q):
         total = work.shift[a]
         for c in range(q):
-            hessian[a, c] = work.precision[a, c]
             total -= work.precision[a, c] * b[c]
+        for c in range(a + 1):
+            hessian[a, c] = work.precision[a, c]
         gradient[a] = total
         value += 0.5 * b[a] * (total + work.shift[a])
     for g in range(len(groups)):
@@ -79,10 +105,11 @@ def expand_at_mode(
             work.u[j, 1], work.u[j, 2] = slope, curve
             for a in range(low, high):
                 gradient[a] += slope * rows[j, LOADING + a]
-                scaled = curve * rows[j, LOADING + a]
-                for c in range(low, a + 1):
-                    hessian[a, c] += scaled * rows[j, LOADING + c]
-    if work.operations:
+                scaled[j - first[g], a - low] = curve * rows[j, LOADING + a]
+        loadings, count = corner(rows, first[g], LOADING + low), first[g + 1] - first[g]
+        own, form = corner(hessian, low, low), A_TRANSPOSED | ADD | LOWER_ONLY
+        product(scaled, loadings, own, high - low, high - low, count, form)
+    if general is not None and work.operations:
         value += add_curves(work, q, first, groups, gradient, hessian)
     return value
 
@@ -98,14 +125,16 @@ def start_search(work: Work, q: int, first: Ints, groups: Ints) -> None:
     # An event pulls b far out until its exposure pulls back, so the start leaves out both.
     for g in range(len(groups)):
         for j in range(first[g], first[g + 1] if groups[g, KIND] == EVENT else 0):
-            for a in range(q):
+            for a in range(groups[g, LOW], groups[g, HIGH]):
                 b[a] -= work.rows[j, WEIGHT] * work.rows[j, LOADING + a]
     cholesky(hessian, q)
     solve(hessian, b, q)
 
 
 @routine
-def ascend(work: Work, q: int, first: Ints, groups: Ints, tolerance: float) -> Lanes:
+def ascend(
+    work: Work, q: int, first: Ints, groups: Ints, tolerance: float, general: General
+) -> Lanes:
     """Move `work.mode` up to a mode, and return log |B|, where B B' is the inverse curvature there.
 
     Newton's method with step halving runs until a step's squared length, in sds, is below
@@ -116,7 +145,7 @@ def ascend(work: Work, q: int, first: Ints, groups: Ints, tolerance: float) -> L
     fill(step, q, 0.0)
     best, moving = lanes(-1e300), lanes(1.0)
     for remaining in range(MAX_NEWTON_STEPS, -1, -1):
-        value = expand_at_mode(work, q, first, groups, newton, hessian)
+        value = expand_at_mode(work, q, first, groups, newton, hessian, general)
         cholesky(hessian, q)
         moving = solve(hessian, newton, q) > tolerance
         worse = value < best - 1e-10 * (1.0 + abs(best))
@@ -146,11 +175,11 @@ def standardise(work: Work, q: int, first: Ints, groups: Ints) -> None:
             work.u[j, 0] = u
             if groups[g, KIND] == FORECAST:
                 work.u[j, 2] = rows[j, WEIGHT] * min(exp(u), 1.0 / (rows[j, EXTRA] + 1e-300))
-            for d in range(q):
-                total = 0.0
-                for a in range(low, min(high, d + 1)):
-                    total += rows[j, LOADING + a] * work.basis[a, d]
-                work.s[j, d] = total
+            for d in range(low):
+                work.s[j, d] = 0.0
+        loadings, count = corner(rows, first[g], LOADING + low), first[g + 1] - first[g]
+        basis, s = corner(work.basis, low, low), corner(work.s, first[g], low)
+        product(loadings, basis, s, count, q - low, high - low, B_UPPER)
 
 
 @routine

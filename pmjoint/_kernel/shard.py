@@ -15,7 +15,7 @@ import numpy as np
 from .._quadrature.nodes import Nodes
 from .._typing import Floats, Ints
 from .blocks import Blocks
-from .layout import DRAW, GRADIENT, MEAN, POINTS_GRADIENT, SHARES
+from .layout import DRAW, GRADIENT, MEAN, POINTS_GRADIENT, REWEIGH, SHARES
 
 _EXACT_MODE = 1e-12
 _ONE_NODE = np.zeros(1)
@@ -81,9 +81,13 @@ class Shard:
         if not self._is_mixed:
             values, gradient, more = self.blocks.run(params, nodes, task, None, extra, offsets)
             return self.blocks.total(values), gradient, more
-        totals, shares = self._combine(self.blocks.run(params, nodes, offsets=offsets)[0])
+        # A unit's weight in the gradient is its share, which is known only after all the others.
+        kept = self.blocks.room_to_keep()
+        values, _, more = self.blocks.run(params, nodes, task, None, extra, offsets, kept)
+        totals, shares = self._combine(values)
         weights = self.blocks.scatter(shares)
-        return totals.sum(), *self.blocks.run(params, nodes, task, weights, extra, offsets)[1:]
+        gradient = self.blocks.run(params, nodes, REWEIGH, weights, kept=kept)[1]
+        return totals.sum(), gradient, more * weights[:, None] if extra else more
 
     def gradient(self, params: Floats, nodes: Nodes) -> tuple[float, Floats, Floats]:
         """Return the total, its gradient, and if the nodes are values of b, that by them."""

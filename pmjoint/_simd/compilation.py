@@ -18,7 +18,8 @@ _CALLED = ("_simd/*.py", "_kernel/*.py", "_model/slots.py")
 
 _compile: Any = partial(numba.njit, error_model="numpy", no_cfunc_wrapper=True)
 # Routines that only other compiled code calls need no Python entry point, and compile sooner.
-routine = _compile(no_cpython_wrapper=True)
+# They make no arrays, so they need not count references either.
+routine = _compile(no_cpython_wrapper=True, _nrt=False)
 
 
 @cache

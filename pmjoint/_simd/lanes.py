@@ -183,6 +183,18 @@ def part(builder: Any, cells: Any, start: Any, columns: Any) -> Any:
     return cgutils.make_anonymous_struct(builder, [_cell(builder, cells, start), columns])
 
 
+@_primitive((TABLE_TYPE, types.intp, types.intp), TABLE_TYPE)
+def corner(builder: Any, cells: Any, row: Any, column: Any) -> Any:
+    """View the same table from a row and a column on."""
+    start = _cell(builder, cells, cgutils.pack_array(builder, [row, column]))
+    return cgutils.make_anonymous_struct(builder, [start, builder.extract_value(cells, 1)])
+
+
+@_primitive((TABLE_TYPE,), types.intp)
+def row_length(builder: Any, cells: Any) -> Any:
+    return builder.extract_value(cells, 1)
+
+
 @_primitive((LANES,))
 def lanes(builder: Any, x: Any) -> Any:
     """Put a number in every lane. Arithmetic does so by itself."""

@@ -1,8 +1,13 @@
 """Small dense matrices, one in each lane."""
 
+import numpy as np
+
 from .._typing import Floats
 from .compilation import routine
-from .lanes import Lanes, Table, log, sqrt
+from .lanes import Lanes, Table, lanes, log, row_length, sqrt
+
+# Flags of `product`. They are NumPy's integers, as numba would compile anew for each of Python's.
+PLAIN, A_TRANSPOSED, B_TRANSPOSED, B_UPPER, ADD, LOWER_ONLY = np.array([0, 1, 2, 4, 8, 16], np.intp)
 
 
 @routine
@@ -55,28 +60,47 @@ def inverse_root(factor: Table, out: Table, q: int) -> Lanes:
 
 
 @routine
-def sandwich(b: Table, a: Table, out: Table, spare: Table, q: int, transpose: float) -> None:
-    """Write B A B', or B' A B if `transpose`, for a symmetric A. `out` may be `a`.
+def product(a: Table, b: Table, out: Table, rows: int, columns: int, depth: int, form: int) -> None:
+    """Write A B, of shape (rows, columns), where the sums run over `depth`.
 
-    The flag is a float because numba would compile this once for True and once for False.
+    `form` holds flags. B_UPPER says that `b` is upper triangular before it is transposed.
     """
-    down, across = (1, q) if transpose else (q, 1)
-    # Two sums at a time, since each addition must wait for the one before.
+    a_down, a_across = (1, row_length(a)) if form & A_TRANSPOSED else (row_length(a), 1)
+    b_down, b_across = (1, row_length(b)) if form & B_TRANSPOSED else (row_length(b), 1)
+    # Two rows by two columns at a time, which halves the loads, and no sum waits for another.
+    for i in range(0, rows, 2):
+        h = min(i + 1, rows - 1)
+        for j in range(0, i + 1 if form & LOWER_ONLY else columns, 2):
+            m, start, end = min(j + 1, columns - 1), 0, depth
+            if form & B_UPPER:
+                start, end = (j, depth) if form & B_TRANSPOSED else (0, min(m + 1, depth))
+            ij = im = hj = hm = lanes(0.0)
+            if form & ADD:
+                ij, im, hj, hm = out[i, j], out[i, m], out[h, j], out[h, m]
+            for k in range(start, end):
+                upper, lower = a[i * a_down + k * a_across], a[h * a_down + k * a_across]
+                left, right = b[k * b_down + j * b_across], b[k * b_down + m * b_across]
+                ij += upper * left
+                im += upper * right
+                hj += lower * left
+                hm += lower * right
+            out[i, j], out[i, m], out[h, j], out[h, m] = ij, im, hj, hm
+
+
+@routine
+def mirror(a: Table, q: int) -> None:
+    """Copy the lower triangle to the upper."""
     for i in range(q):
-        for j in range(0, q, 2):
-            one, two, other = 0.0, 0.0, min(j + 1, q - 1)
-            for k in range(q):
-                one += b[i * down + k * across] * a[j, k]
-                two += b[i * down + k * across] * a[other, k]
-            spare[i, j], spare[i, other] = one, two
-    for i in range(q):
-        for j in range(0, i + 1, 2):
-            one, two, other = 0.0, 0.0, min(j + 1, i)
-            for k in range(q):
-                one += spare[i, k] * b[j * down + k * across]
-                two += spare[i, k] * b[other * down + k * across]
-            out[i, j] = out[j, i] = one
-            out[i, other] = out[other, i] = two
+        for j in range(i):
+            a[j, i] = a[i, j]
+
+
+@routine
+def sandwich(b: Table, a: Table, out: Table, spare: Table, q: int, form: int) -> None:
+    """Write B' A B, or B A B' if B_TRANSPOSED, for a symmetric A. `out` may be `a`."""
+    product(a, b, spare, q, q, q, form)
+    product(spare, b, out, q, q, q, form | A_TRANSPOSED | LOWER_ONLY)
+    mirror(out, q)
 
 
 @routine

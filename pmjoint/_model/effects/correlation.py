@@ -72,17 +72,13 @@ def rebase(values: Floats, basis: Floats, bar: Floats) -> Floats:
     out = np.empty(len(values))
     for i in range(len(values)):
         out[i] = bar[i] if len(bar) else values[i]
-    old, new, by_old, by_new = (
-        np.empty((q, q)),
-        np.empty((q, q)),
-        np.empty((q, q)),
-        np.empty((q, q)),
-    )
+    old, new, spare = np.empty((q, q)), np.empty((q, q)), np.empty((q, q))
+    by_old, by_new = np.empty((q, q)), np.empty((q, q))
     for i in range(q):
         for j in range(q):
             correlation = values[sd + _pair(i, j, q)] if i != j else 1.0
             old[i, j] = values[sd + i] * values[sd + j] * correlation
-    _congruent(basis, old, new, 0.0)
+    _congruent(basis, old, new, spare, 0.0)
     for i in range(q):
         size = math.sqrt(new[i, i])
         by_new[i, i] = out[sd + i] / (2.0 * size)
@@ -96,7 +92,7 @@ def rebase(values: Floats, basis: Floats, bar: Floats) -> Floats:
                     out[sd + _pair(i, j, q)] = new[i, j] * scale
         out[sd + i] = 0.0 if len(bar) else size
     if len(bar):
-        _congruent(basis, by_new, by_old, 1.0)
+        _congruent(basis, by_new, by_old, spare, 1.0)
         for i in range(q):
             for j in range(q):
                 out[sd + i] += 2.0 * by_old[i, j] * old[i, j] / values[sd + i]
@@ -113,9 +109,8 @@ def _pair(i: int, j: int, q: int) -> int:
 
 
 @routine
-def _congruent(a: Floats, s: Floats, out: Floats, transpose: float) -> None:
+def _congruent(a: Floats, s: Floats, out: Floats, half: Floats, transpose: float) -> None:
     """Write A S A', or A' S A if `transpose`, for a symmetric S."""
-    half = np.empty(s.shape)
     for i in range(len(s)):
         multiply(a, s[i], half[i], transpose)
     for i in range(len(s)):
