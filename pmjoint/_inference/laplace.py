@@ -22,7 +22,7 @@ from .._typing import Floats
 from . import influence
 from .accuracy import Correction, Probe, Quadrature
 from .labels import Labels
-from .mode import LogDensity, Mode, find_mode, rough_maximum
+from .mode import ROUGH, LogDensity, Mode, find_mode, rough_maximum
 from .space import Space
 from .starts import class_starts
 from .whitening import Whitening
@@ -30,6 +30,8 @@ from .whitening import Whitening
 _REFINEMENTS, _WIDENINGS = 12, 8
 _UNLIKELY = 3.0  # below a normal in log density. A draw would seldom be there.
 _DEAR = 500_000  # the `work` of a gradient
+_DEAR_CURVATURE = 100_000_000  # that times the parameters
+_LEAST_KEPT = 0.5  # of the curvature in any direction, past which wider priors need it afresh
 _COMPARABLE = 3.0  # a mode this far below the best in log mass holds a twentieth as much
 _SAME_FIT = 1.0  # the norm of a change in subjects' log-likelihoods is about its length in sds
 _UNCERTAIN_SCALE = 0.12  # the sd of a log scale, past which its posterior is far from log-normal
@@ -130,13 +132,26 @@ class Laplace:
         jacobian = self.space.jacobian(self.mode.x)
         return jacobian @ self.mode.covariance @ jacobian.T
 
-    def moved(self, **changes: Any) -> Self:
+    def moved(self, keeps_curvature: bool = False, **changes: Any) -> Self:
         """Follow the mode to another `quadrature`, `correction`, or `space` with the same x."""
         new = replace(self, **changes)
+        # Standard errors need the curvature afresh, and only a dear one is worth sparing.
+        is_dear = new.quadrature.work * new.space.size > _DEAR_CURVATURE
+        is_known = keeps_curvature and is_dear and new.mode.is_peak and new.tolerance >= ROUGH
         mode = _search(
-            new.quadrature, new.space, new.tolerance, new.cores, new.mode, new.correction
+            new.quadrature, new.space, new.tolerance, new.cores, new.mode, new.correction, is_known
         )
         return replace(new, mode=mode)
+
+    def _widened(self, weights: Floats) -> Self:
+        """Follow the mode to wider priors, each of which adds to the curvature on its own axis."""
+        space, mode = self.space.widened(weights), self.mode
+        change = (space.prior_curvature(mode.x) - self.space.prior_curvature(mode.x))[mode.free]
+        sizes, axes = np.linalg.eigh(np.eye(len(change)) + mode.root.T * change @ mode.root)
+        if sizes[0] < _LEAST_KEPT:
+            return self.moved(space=space)
+        start = replace(mode, root=mode.root @ (axes / np.sqrt(sizes)))
+        return self.moved(True, space=space, mode=start)
 
     @property
     def density(self) -> LogDensity:
@@ -166,7 +181,8 @@ class Laplace:
                 quadrature, correction = probe.choose_nodes(quadrature, prefer_sampled)
             if correction is None and quadrature == current.quadrature:
                 break
-            before, current = current, current.moved(quadrature=quadrature, correction=correction)
+            before, has_same_nodes = current, quadrature.level == current.quadrature.level
+            current = current.moved(has_same_nodes, quadrature=quadrature, correction=correction)
             step = np.linalg.solve(
                 before.mode.root, (current.mode.x - before.mode.x)[before.mode.free]
             )
@@ -197,7 +213,7 @@ class Laplace:
             for _ in range(_WIDENINGS):
                 factor = np.minimum(influence.MOVED / (found + 1e-300), 1)
                 weights = current.space.priors.weights * np.where(candidates, factor, 1)
-                current = current.moved(space=current.space.widened(weights))
+                current = current._widened(weights)
                 found, is_identified = influence.assess(current.space, current.mode)
                 if not (candidates & (found > 1.3 * influence.MOVED)).any():
                     break
@@ -265,6 +281,7 @@ def _search(
     cores: int,
     start: Mode | Floats | None = None,
     correction: Correction | None = None,
+    is_curvature_known: bool = False,
 ) -> Mode:
     subjects, density = (
         len(quadrature.likelihoods.records.cohort),
@@ -272,7 +289,7 @@ def _search(
     )
     # Nodes jump where a subject gains or loses a mode.
     may_jump = quadrature.likelihood.is_robust and not quadrature.one_mode
-    return find_mode(density, space, subjects, tolerance, start, cores, may_jump)
+    return find_mode(density, space, subjects, tolerance, start, cores, may_jump, is_curvature_known)
 
 
 def _locate(space: Space, params: Floats) -> Floats:

@@ -15,6 +15,7 @@ from .space import Space
 
 type LogDensity = Callable[[Floats], tuple[float, Floats]]
 
+ROUGH = 0.5  # sds from the mode, which is near enough to start sampling
 _ROUNDS = 12
 _STEP, _WIDE_STEP = 0.01, 0.2  # of finite differences, in sds
 _FAILED = 1e100
@@ -102,10 +103,12 @@ def find_mode(
     start: Mode | Floats | None,
     cores: int = 1,
     may_jump: bool = False,
+    is_curvature_known: bool = False,
 ) -> Mode:
     """Alternate L-BFGS with finite-difference curvature, which rescales the next round.
 
     A gradient that `may_jump` a little gets wider differences, where a rough curvature will do.
+    If the curvature at the `start` is known, it is measured again only after a long move.
     """
     first = start.x if isinstance(start, Mode) else np.zeros(space.size) if start is None else start
     objective = _Objective(density, space, first, subjects)
@@ -120,7 +123,8 @@ def find_mode(
         tolerance / max(10, 2 * len(free) ** 0.5),
         max(2, len(free) ** 0.5 / 2),
     )
-    drift, is_peak = np.inf, False  # sds from where the curvature was last measured
+    drift = 0.0 if is_curvature_known else np.inf  # sds from where it was last measured
+    is_peak = is_curvature_known
     distance, target = np.inf, x
     for attempt in range(_ROUNDS):
         objective.root, is_rough = root, attempt == 0 and not isinstance(start, Mode)
@@ -131,7 +135,7 @@ def find_mode(
             drift += objective.descend(0.3 if is_rough else least_slope, 40)[1]
         slope = objective(origin)[1]
         if drift > 0.2 + tolerance * most_drift or np.linalg.norm(slope) > tolerance:
-            width = _WIDE_STEP if may_jump and tolerance >= 0.5 and not is_rough else _STEP
+            width = _WIDE_STEP if may_jump and tolerance >= ROUGH and not is_rough else _STEP
             steps, calls = width * np.eye(len(free)), objective.calls
             curvature = (np.array([g for _, g in spread(objective, steps, cores)]) - slope) / width
             objective.calls = calls + len(steps)  # threads may have missed each other's counts

@@ -40,6 +40,10 @@ class SamplerSettings(NamedTuple):
     exact_normal: bool  # suits a nearly normal posterior
 
 
+class AboveCeiling(Exception):
+    """A chain found a log density that is too high to be true."""
+
+
 @dataclass(frozen=True, eq=False)
 class Chains:
     z: Floats  # (chains, draws, dimensions)
@@ -95,6 +99,7 @@ def run(
     cores: int,
     seed: int,
     progressbar: bool,
+    ceiling: float = np.inf,
 ) -> Chains:
     """Sample a nearly standard normal density. An interrupt may leave fewer chains, or none."""
     nutpie = library()
@@ -104,7 +109,10 @@ def run(
         # An exception would poison nutpie's locks. So it runs on to the end, on draws marked NaN.
         if not errors:
             try:
-                return density(z)
+                found = density(z)
+                if found[0] > ceiling:
+                    raise AboveCeiling
+                return found
             except Exception as error:
                 errors.append(error)
         return -0.5 * float(z @ z), -z
@@ -133,6 +141,8 @@ def run(
         **(_EXACT_NORMAL if settings.exact_normal else {}),
     )
     error = errors[0] if errors else None
+    if isinstance(error, AboveCeiling):
+        raise error
     # The raw tables spare the 25 ms that a tree takes to build.
     every = [_after_warm_up(a, b, size) for a, b in zip(*trace.get_arrow_trace(), strict=True)]
     # Interrupted chains differ in length. Keep the rectangle that holds the most draws.

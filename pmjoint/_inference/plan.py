@@ -16,7 +16,7 @@ from .._typing import Floats, Ints
 from .accuracy import TOLERANCE, Corrected, Correction, Probe, Quadrature
 from .diagnostics import thinned
 from .laplace import Laplace, class_labels, log_density
-from .mode import LogDensity
+from .mode import ROUGH, LogDensity
 from .shifts import FAR_OUT, MOST_CHECKED, Remedy, Shift, measure
 from .shortcut import NODES, SUBJECTS, TIMES, find_shortcut
 from .space import Space
@@ -29,8 +29,8 @@ _MOST_DIRECTIONS = 8  # past which no rule that can be afforded checks the other
 _SAMPLED_WORK = 12  # gradients under one node, for the same ESS as one under a marginal rule
 _NORMAL_REACH, _NORMAL_SD = 6.0, 1.3  # of z, in a posterior that has no long tail
 _SHORT_STEPS = 4000  # dimensions, past which steps are too short to stick in a long tail
+_FALSE_PEAK = 8.0  # above the mode in log density, which only a shortcut's error can be
 _CORRECTED_AT = 24  # draws
-_TOLERANCE = 0.5  # sds from the mode; warm-up does the rest
 
 
 def _is_too_dear(quadrature: Quadrature, reference: Quadrature, most: tuple[int, int]) -> bool:
@@ -85,7 +85,7 @@ class Plan:
         is_sampled = formulation == "sampled" or prefer_sampled(quadrature, quadrature)
         if is_sampled:
             quadrature, prefer_sampled = quadrature.for_sampled_effects(), _never
-        laplace = Laplace.find(quadrature, priors, _TOLERANCE, cores).straighten_scales()
+        laplace = Laplace.find(quadrature, priors, ROUGH, cores).straighten_scales()
         laplace = laplace.refine_quadrature(4 if is_small else 1, prefer_sampled)
         if records.is_large:
             laplace = laplace.moved(quadrature=laplace.quadrature.on(records)).refine_quadrature(1)
@@ -98,7 +98,7 @@ class Plan:
             return self
         plan = replace(self, shortcut=find_shortcut(self.laplace, first))
         # A long tail rests on a few subjects, whom a subsample lacks.
-        if plan._is_subsampled and plan.has_long_tail(self.laplace.cores):
+        if plan._is_subsampled and plan.has_long_tail:
             return self.with_shortcut(NODES)
         used = plan._sampled_with[0]
         is_dear = used.work > _SAMPLED_WORK * self.quadrature.rough(GaussHermite(1)).work
@@ -244,14 +244,23 @@ class Plan:
     def has_rivals(self) -> bool:
         return bool(self.laplace.rivals)
 
-    def has_long_tail(self, cores: int) -> bool:
+    @cached_property
+    def has_long_tail(self) -> bool:
         if self.size > _SHORT_STEPS:
             return False
-        return has_long_tail(self.density(cores), self.size, self.space.size)
+        return has_long_tail(self.density(1), self.size, self.space.size, self.laplace.cores)
+
+    @property
+    def ceiling(self) -> float:
+        return self.density(1)(np.zeros(self.size))[0] + _FALSE_PEAK if self.shortcut else np.inf
+
+    @property
+    def work(self) -> float:
+        return self._sampled_with[0].work
 
     @property
     def tune(self) -> int:
-        return 250 if self.is_sampled else 150
+        return 250 if self.is_sampled else 100
 
     @property
     def rows(self) -> list[str]:

@@ -19,7 +19,8 @@ from .reweighting import reweighted
 from .shifts import FAR_OUT, Shift
 
 MAX_VALUES = 250_000_000  # chains times draws times dimensions
-_DRAWS, _MOST_DRAWS = 1000, 8000
+_FIRST_DRAWS, _DRAWS, _MOST_DRAWS = 300, 1000, 8000
+_WORTH_WEIGHTS = 1.5  # times the work of a gradient, that drawing from a coarser plan must save
 _LEAST_ESS_PER_DRAW = 0.2  # the ESS of one draw, below which a run with long steps has stuck
 # Each target_accept, and whether to take long steps. A run that fails goes on to the next.
 _SETTINGS = ((0.75, True), (0.8, False), (0.93, False), (0.99, False))
@@ -83,9 +84,18 @@ class Target(Protocol):
     def has_rivals(self) -> bool:
         """Whether it has other modes that matter, so that no run can pass the checks."""
 
-    def density(self, cores: int) -> LogDensity: ...
+    @property
+    def has_long_tail(self) -> bool: ...
 
-    def has_long_tail(self, cores: int) -> bool: ...
+    @property
+    def ceiling(self) -> float:
+        """A log density past which a chain has run off to where its `density` is wrong."""
+
+    @property
+    def work(self) -> float:
+        """The time of a gradient, in any unit."""
+
+    def density(self, cores: int) -> LogDensity: ...
 
     def params(self, z: Floats) -> Floats: ...
 
@@ -148,15 +158,23 @@ class _Sampler[T: Target]:
         if options.target_accept:
             self.schedule = [(options.target_accept, False)]
         else:
-            self.schedule = list(_SETTINGS[plan.has_long_tail(options.threads) :])
+            self.schedule = list(_SETTINGS[plan.has_long_tail :])
 
     def attempts(self) -> Iterator[Run[T]]:
         """Yield ever better runs, until one passes the checks or nothing more can be done."""
-        options, run, shift, remedied = self.options, None, None, None
         stage("Sampling")
+        try:
+            yield from self._improve()
+        except nuts.AboveCeiling:
+            self._say("Sampling again, as a chain ran off to where a shortcut is wrong")
+            self.plan = self.proposal = self.plan.after_failure_of(self.proposal)
+            yield from self.attempts()
+
+    def _improve(self) -> Iterator[Run[T]]:
+        options, run, shift, remedied = self.options, None, None, None
         while True:
             if run is None:
-                yield (run := self._run(self._draw(options.draws or _DRAWS)))
+                yield (run := self._start())
             shift = shift or self.plan.check_integration(run.chains.z, options.threads)
             yield replace(run, shift=shift.both)
             if self.plan.has_rivals and not shift.has_failed:
@@ -182,6 +200,11 @@ class _Sampler[T: Target]:
             else:
                 return
 
+    def _start(self) -> Run[T]:
+        """Begin afresh. Short steps are dear and often fail a check, so they stop early for one."""
+        is_long = self._settings.exact_normal or self.plan.has_rivals
+        return self._run(self._draw(self.options.draws or (_DRAWS if is_long else _FIRST_DRAWS)))
+
     def _refine(self, run: Run[T], finer: T, shift: Shift) -> Run[T] | None:
         """Go over to a finer plan, and return the run's draws under it, if they can be kept."""
         failed, self.plan = self.plan, finer
@@ -189,6 +212,8 @@ class _Sampler[T: Target]:
         if not run.is_stuck and finer.size == failed.size:
             stage(f"Reweighting the draws: {reason}")
             if (chains := self._reweighted(run.chains)) is not None:
+                if finer.work < _WORTH_WEIGHTS * self.proposal.work:
+                    self.proposal = finer
                 return self._run(chains)
         self._say(f"Sampling again: {reason}")
         self.plan = self.proposal = finer.after_failure_of(failed)
@@ -210,6 +235,8 @@ class _Sampler[T: Target]:
         done, shortfall = run.params.shape[1], run.diagnostics.shortfall(plan.baselines)
         most = min(_MOST_DRAWS, MAX_VALUES // (options.chain_count * plan.size))
         more = min(int(done * np.clip(1.2 * shortfall - 1, 0.3, 2)), most - done)
+        if done < _DRAWS and not options.draws:
+            return _DRAWS - done
         is_done = options.draws or shortfall <= 1 or more < 100 or run.chains.divergences
         return 0 if is_done else more
 
@@ -232,9 +259,8 @@ class _Sampler[T: Target]:
         count, cores, seed = options.chain_count, options.threads, int(self.rng.integers(2**63))
         # With fewer chains than cores, each gradient is spread over them instead.
         density = proposal.density(cores if count < cores else 1)
-        chains = nuts.run(
-            density, proposal.size, count, draws, self._settings, cores, seed, options.progressbar
-        )
+        sizes, shown = (proposal.size, count, draws), options.progressbar
+        chains = nuts.run(density, *sizes, self._settings, cores, seed, shown, proposal.ceiling)
         if proposal is self.plan:
             return chains
         if chains.interrupted:  # and so never weighted

@@ -186,6 +186,12 @@ def measure(
         left = with_known_errors(left, noise)
         return None if left.has_failed else Remedy(onward, onward + own, left)
 
+    # The rule over time is the cheapest to check. If it must be refined, so must the other checks.
+    if reference.work > _DEAR and quadrature.refine(0, 1) != quadrature:
+        nothing = between(quadrature, quadrature)
+        *_, alone = _ever_surer([nothing, steps[1], nothing], len(draws))
+        if TOLERANCE < alone.time < FAR_OUT:
+            return alone
     for measured in _ever_surer(steps, len(draws)):
         shift = with_known_errors(measured)
         if is_normal and is_corrected and TOLERANCE < shift.both < _SURELY_FAILED:

@@ -21,6 +21,8 @@ _WORTH_IT = 150_000  # the `work` of a gradient, below which a search costs more
 _LEAST_GAIN = 1.15
 # Multiples of the error that a rule may leave. Between the two, checks and weights cost more.
 _MARGIN, _WIDE_MARGIN = 0.7, 3.0
+_STRAIGHT, _HOPELESS = 0.4, 60.0  # below the first a slope will do, and past the second no bend
+_WIDER = 1.5  # the error at many points may be this much above that at few
 _PENALTY = 0.2  # the cost of those at the wide margin, as a share of sampling under the full rule
 _PAIRS = 24  # of mirrored points
 _FEWEST_SUBJECTS = 256
@@ -34,16 +36,7 @@ def find_shortcut(laplace: Laplace, first: int) -> tuple[Quadrature, Correction]
     best = full = laplace.quadrature
     if not best.chooses_nodes or best.work < _WORTH_IT or not laplace.mode.is_peak:
         return None
-    mode, reference, found = laplace.mode, laplace.reference, None
-    full.likelihood.keep_modes(laplace.params)
-    draws = np.random.default_rng(1).standard_normal((4, laplace.space.size))
-    probe = Probe(laplace.space, mode, laplace.around(draws), laplace.cores)
-    steps = np.zeros((1 + len(mode.free), len(mode.x)))
-    steps[1:, mode.free] = _STEP * mode.root.T
-    axes = Probe(laplace.space, mode, mode.x + steps, laplace.cores)
-    inverse = np.linalg.pinv(steps[1:])
-    error = 0.0 if laplace.correction is None else laplace.correction.error
-    cost, is_loose = full.work, False
+    trials, cost, found = _Trials(laplace), full.work, None
     # In a small study, a subsample saves less than fewer nodes do, and errs more.
     is_small = len(full.likelihoods.records.cohort) < 8 * _FEWEST_SUBJECTS
     order = [NODES, TIMES, SUBJECTS] if is_small else [SUBJECTS, NODES, TIMES]
@@ -51,43 +44,64 @@ def find_shortcut(laplace: Laplace, first: int) -> tuple[Quadrature, Correction]
         for cheaper in (_fewer_subjects, _fewer_nodes, _fewer_times)[kind](best):
             if cheaper.work * _LEAST_GAIN > cost:
                 break
-            cheaper.likelihood.keep_modes(laplace.params)
-            # The full rule differs from the reference by a slope alone.
-            gradients = axes.changes(cheaper, full)[1]
-            curvature = inverse @ (gradients[1:] - gradients[0])
-            bend = mode.x, (curvature + curvature.T) / 2
-            correction = Correction(reference, np.zeros(len(mode.x)), error, bend)
-            correction, left, _ = probe.correct(cheaper, correction)
+            correction, left = trials.correct(cheaper)
             excess = max(left - _MARGIN, 0) / (_WIDE_MARGIN - _MARGIN)
             if left < _WIDE_MARGIN and (own := cheaper.work + _PENALTY * excess * full.work) < cost:
-                best, found, cost, is_loose = cheaper, correction, own, excess > 0
-                if not is_loose:
+                best, found, cost = cheaper, correction, own
+                if not excess:
                     break
         if best.work < _WORTH_IT:
             break
-    if found is None:
-        return None
-    if is_loose:  # a larger error leaves more noise in the slopes
-        draws = np.random.default_rng(2).standard_normal((_PAIRS, laplace.space.size))
-        points = replace(laplace, quadrature=best, correction=found).around(draws)
-        found = _with_slopes_at(points, laplace, best, found)
-    # Two points show a fine rule's small error over time, which spares the draws that check.
-    if (
-        not reference.is_coarsest_in_time
-        and (move := probe.move(*reference.time_check(), 2)) < TOLERANCE / 2
-    ):
-        found = found._replace(time_error=move)
-    return best, found
+    return found and (best, found._replace(time_error=trials.time_error()))
 
 
-def _with_slopes_at(
-    points: Floats, laplace: Laplace, cheap: Quadrature, correction: Correction
-) -> Correction:
-    """Measure a shortcut's slopes again, at these x."""
-    probe = Probe(laplace.space, laplace.mode, points, laplace.cores)
-    to_full = probe.correct(cheap, correction._replace(reference=laplace.quadrature))[0]
-    onward = laplace.correction.slopes if laplace.correction else 0.0
-    return correction._replace(slopes=to_full.slopes + onward)
+class _Trials:
+    """Corrects cheaper quadratures, at points where the dear ones are evaluated only once."""
+
+    def __init__(self, laplace: Laplace) -> None:
+        self._laplace, mode = laplace, laplace.mode
+        laplace.quadrature.likelihood.keep_modes(laplace.params)
+        self._few, self._many = self._probe(laplace, 4, 1), None
+        steps = np.zeros((1 + len(mode.free), len(mode.x)))
+        steps[1:, mode.free] = _STEP * mode.root.T
+        self._axes = Probe(laplace.space, mode, mode.x + steps, laplace.cores)
+        self._inverse = np.linalg.pinv(steps[1:])
+
+    @staticmethod
+    def _probe(laplace: Laplace, pairs: int, seed: int) -> Probe:
+        draws = np.random.default_rng(seed).standard_normal((pairs, laplace.space.size))
+        return Probe(laplace.space, laplace.mode, laplace.around(draws), laplace.cores)
+
+    def correct(self, cheaper: Quadrature) -> tuple[Correction, float]:
+        """Return the correction, and the error that it leaves, as a share of what a rule may."""
+        laplace, full = self._laplace, self._laplace.quadrature
+        onward = laplace.correction or Correction(full, np.zeros(laplace.space.size), 0.0)
+        nothing = onward._replace(slopes=0 * onward.slopes)
+        cheaper.likelihood.keep_modes(laplace.params)
+        correction, left, _ = self._few.correct(cheaper, nothing)
+        if not _STRAIGHT < left < _HOPELESS:
+            return correction, left
+        # The full rule differs from the reference by a slope alone.
+        gradients = self._axes.changes(cheaper, full)[1]
+        curvature = self._inverse @ (gradients[1:] - gradients[0])
+        bent = nothing._replace(bend=(laplace.mode.x, (curvature + curvature.T) / 2))
+        correction, left, _ = self._few.correct(cheaper, bent)
+        if not _MARGIN < left < _WIDE_MARGIN:
+            return correction, left
+        # A larger error leaves more noise in the slopes, and may be far larger at other points.
+        if self._many is None:
+            cheaply = replace(laplace, quadrature=cheaper, correction=correction)
+            self._many = self._probe(cheaply, _PAIRS, 2)
+        to_full, again, _ = self._many.correct(cheaper, bent._replace(reference=full))
+        return bent._replace(slopes=to_full.slopes + onward.slopes), max(left, again / _WIDER)
+
+    def time_error(self) -> float | None:
+        """Two points show a fine rule's small error over time, which spares the draws that check."""
+        reference = self._laplace.reference
+        if reference.is_coarsest_in_time:
+            return None
+        move = self._few.move(*reference.time_check(), 2)
+        return move if move < TOLERANCE / 2 else None
 
 
 def _fewer_subjects(quadrature: Quadrature) -> Iterator[Quadrature]:

@@ -123,6 +123,11 @@ class Space:
         slopes = np.abs(point.rows[2])
         return point.log_prior - float(np.log(slopes[slopes > 0]).sum())
 
+    def prior_curvature(self, x: Floats) -> Floats:
+        """Return the negative second derivative by each x whose prior depends on no other."""
+        here, there = (self.gradient(self.at(each), 0 * x) for each in (x, x + 1e-4))
+        return (here - there) / 1e-4
+
     def smoothing_sd(self, x: Floats | Point, parent: int) -> float:
         """Return the prior sd, in x, of the coordinates that a scale shrinks."""
         child, point = self.smoothed[parent][0], x if isinstance(x, Point) else self.at(x)

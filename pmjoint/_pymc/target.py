@@ -147,8 +147,9 @@ class PymcTarget:
     def has_rivals(self) -> bool:
         return False  # only one mode is sought
 
-    def has_long_tail(self, cores: int) -> bool:
-        density = self.density(cores)
+    @property
+    def has_long_tail(self) -> bool:
+        density = self.density(1)
         if self.size > self._whitened or not self._has_mode:
             return True
         return has_long_tail(density, self.size, self.size)
@@ -183,6 +184,14 @@ class PymcTarget:
         x = [self._whitening.x(np.array(draw)) for draw in z.reshape(-1, self.size)]
         values = [self._variables(self._values(each))[0] for each in x]
         return np.reshape(values, (*z.shape[:2], -1))
+
+    @property
+    def ceiling(self) -> float:
+        return np.inf
+
+    @property
+    def work(self) -> float:
+        return 1.0
 
     def params(self, z: Floats) -> Floats:
         return self._evaluate(z)[..., list(self._monitored.values())]

@@ -20,6 +20,7 @@ _compile: Any = partial(numba.njit, error_model="numpy", no_cfunc_wrapper=True)
 # Routines that only other compiled code calls need no Python entry point, and compile sooner.
 # They make no arrays, so they need not count references either.
 routine = _compile(no_cpython_wrapper=True, _nrt=False)
+summing_routine = _compile(no_cpython_wrapper=True, _nrt=False, fastmath={"reassoc", "contract"})
 
 
 @cache

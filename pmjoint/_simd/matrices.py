@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._typing import Floats
-from .compilation import routine
+from .compilation import routine, summing_routine
 from .lanes import Lanes, Table, lanes, log, row_length, sqrt
 
 # Flags of `product`. They are NumPy's integers, as numba would compile anew for each of Python's.
@@ -103,11 +103,17 @@ def sandwich(b: Table, a: Table, out: Table, spare: Table, q: int, form: int) ->
     mirror(out, q)
 
 
-@routine
+@summing_routine
 def multiply(matrix: Floats, vector: Floats, out: Floats, transpose: float) -> None:
     """Overwrite the start of `out` with a square matrix times the start of `vector`."""
-    for i in range(len(matrix)):
-        total = 0.0
-        for j in range(len(matrix)):
-            total += (matrix[j, i] if transpose else matrix[i, j]) * vector[j]
-        out[i] = total
+    size = len(matrix)
+    for i in range(size):
+        out[i] = 0.0
+    # Either way it goes along the rows, which is what vectorises.
+    for i in range(size):
+        total, weight = 0.0, vector[i]
+        for j in range(size if transpose else 0):
+            out[j] += matrix[i, j] * weight
+        for j in range(0 if transpose else size):
+            total += matrix[i, j] * vector[j]
+        out[i] += total
