@@ -8,6 +8,8 @@ import pytest
 from scipy import integrate, special
 
 import pmjoint as pj
+from pmjoint._predict import competing as competing_risks
+from pmjoint._predict import landmarks
 
 from .histories import NAMES
 from .structures import CLASSES, GROUPS
@@ -224,6 +226,22 @@ def test_thousands_of_distinct_subjects_are_all_averaged():
     assert np.quantile(found[:, 0], ends) == pytest.approx(
         np.quantile(expected, ends), abs=0.25 * expected.std()
     )
+
+
+def test_the_spread_of_a_steep_risk_is_that_of_each_draw_alone(marginal):
+    # One value and twelve years ahead: two coarse rules agree at some draws, and both are wrong.
+    visits, subjects = (table[table["id"].isin([103, 178, 284])] for table in pj.datasets.pbc())
+    records = landmarks.read_landmark_data(
+        marginal.model._design, visits, subjects.drop(columns="status"), 2
+    )
+    times = np.full((3, 1), 14.0)
+    for draws in marginal._posterior.draws(2000).reshape(10, 200, -1):
+        found = competing_risks.forecaster(records, draws, times, False)(np.arange(3))[:, :, :2]
+        fine = competing_risks._Forecast(records, np.arange(3), times, 30)
+        exact = fine.risks(draws, pj.GaussHermite((41, 25)))
+        assert found.sum(axis=2).std(axis=0) == pytest.approx(
+            exact.sum(axis=2).std(axis=0), rel=0.05
+        )
 
 
 def test_a_large_batch_has_the_limits_of_all_the_draws(marginal):

@@ -234,8 +234,18 @@ class Formula:
         is_hazard: bool = False,
         counts: Counts | None = None,
     ) -> Floats:
-        frame = self.frame(cohort, subject, time, is_hazard, counts)
-        return self.evaluate(frame, cohort.ids[subject])
+        """Return the design rows at each subject's time. See `frame`."""
+        if not self._is_static(cohort):
+            frame = self.frame(cohort, subject, time, is_hazard, counts)
+            return self.evaluate(frame, cohort.ids[subject])
+        first = np.flatnonzero(np.diff(subject, prepend=-1))
+        frame = self.frame(cohort, subject[first], time[first], is_hazard)
+        values = self.evaluate(frame, cohort.ids[subject[first]])
+        return np.repeat(values.T, np.diff(first, append=len(subject)), axis=1).T
+
+    def _is_static(self, cohort: Cohort) -> bool:
+        reads_time = cohort.names.time in self.columns or bool(self.counted)
+        return not reads_time and not any(len(time) for _, time in self.changes(cohort))
 
     def evaluator(self, frame: pd.DataFrame, learn_into: dict[str, Any] | None = None) -> Evaluator:
         """Return what evaluates parts of this formula on `frame`."""

@@ -289,7 +289,9 @@ def _search(
     )
     # Nodes jump where a subject gains or loses a mode.
     may_jump = quadrature.likelihood.is_robust and not quadrature.one_mode
-    return find_mode(density, space, subjects, tolerance, start, cores, may_jump, is_curvature_known)
+    return find_mode(
+        density, space, subjects, tolerance, start, cores, may_jump, is_curvature_known
+    )
 
 
 def _locate(space: Space, params: Floats) -> Floats:

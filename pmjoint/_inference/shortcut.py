@@ -11,7 +11,6 @@ from dataclasses import replace
 import numpy as np
 
 from .._quadrature.rules import GRID_DIRECTIONS, GaussHermite, rule_sequence
-from .._typing import Floats
 from .accuracy import TOLERANCE, Correction, Probe, Quadrature
 from .laplace import Laplace
 
@@ -96,7 +95,7 @@ class _Trials:
         return bent._replace(slopes=to_full.slopes + onward.slopes), max(left, again / _WIDER)
 
     def time_error(self) -> float | None:
-        """Two points show a fine rule's small error over time, which spares the draws that check."""
+        """Two points show a fine rule's small error over time, which spares the draws a check."""
         reference = self._laplace.reference
         if reference.is_coarsest_in_time:
             return None

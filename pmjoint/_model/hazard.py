@@ -169,8 +169,7 @@ class HazardModel:
         `follow` gives an association's rows [X, Z].
         """
         formula, one, ones = self.formulas["terms"], self.layout.one, np.ones(len(time))
-        frame = formula.frame(cohort, subject, time, True, counts)
-        design, terms = formula.evaluate(frame, cohort.ids[subject]), []
+        design, terms = formula.rows(cohort, subject, time, True, counts), []
         if clock is not None:
             terms += self.baseline_terms(clock, self.strata_at(cohort, subject, time))
         if self.frailty is not None:
@@ -188,7 +187,10 @@ class HazardModel:
                 terms += times(Source(c.link, c.effect), design[:, c.column], position)
             elif c.is_plain:
                 terms.append(Term(slots.OFFSET, design[:, c.column], position, one))
-        curve = self.curve(frame, design, lambda source: times(source, ones, one))
+        curve = None
+        if self.curves:
+            frame = formula.frame(cohort, subject, time, True, counts)
+            curve = self.curve(frame, design, lambda source: times(source, ones, one))
         return Rows(slots.EXPOSURE, subject, tuple(terms), curve=curve)
 
     def curve(

@@ -15,9 +15,11 @@ from .._quadrature.rules import (
     Integration,
     risk_rule,
 )
+from .._simd.lanes import WIDTH
 from .._typing import Floats, Ints
-from . import landmarks
 from .rules import Evaluate, evaluate_draws
+
+_TIME_NODES = 8  # of the first fine rule, whose check with twice as many gives the result
 
 
 class _Forecast:
@@ -48,14 +50,20 @@ class _Forecast:
         """Return the causes' risks, shape (draws, subjects, causes, times)."""
         design, (size, count), most = self._design, self._steps.shape, int(self._steps.max())
         causes, rule = len(design.causes), design.effects.rule(integration, design.directions)
-        risks = np.zeros((len(draws), size, causes, count))
-        totals = np.zeros((size, most + 1, causes))
+        risks, blocks = np.zeros((len(draws), size, causes, count)), self._blocks
+        # Marks the steps that count by each time, in the kernel's order.
+        is_taken = np.arange(most)[:, None] < self._steps[:, None]
+        is_taken = blocks.scatter(is_taken.reshape(size, -1)).reshape(
+            blocks.count, most, count, WIDTH
+        )
         for i, params in enumerate(draws if most else ()):
             nodes = shared_by_lanes(rule.nodes(params))
-            increments = self._blocks.run(params, nodes, SHARES, extra=most * causes)[2]
-            increments = self._blocks.gather(increments).reshape(size, -1, causes)
-            np.cumsum(increments, axis=1, out=totals[:, 1:])
-            risks[i] = totals[np.arange(size)[:, None], self._steps].swapaxes(1, 2)
+            increments = blocks.run(params, nodes, SHARES, extra=most * causes)[2]
+            increments = increments.reshape(blocks.count, most, causes, WIDTH)
+            totals = np.einsum("bscl,bstl->bctl", increments, is_taken)
+            risks[i] = blocks.gather(totals.reshape(blocks.count, -1, WIDTH)).reshape(
+                risks[i].shape
+            )
         return risks
 
 
@@ -64,7 +72,7 @@ def forecaster(
 ) -> Callable[[Ints], Floats]:
     """Return what gives a run of subjects' risks, shape (draws, subjects, causes + 1, times)."""
     design, ids = records.design, records.cohort.ids
-    first = replace(risk_rule(design.directions), time_nodes=landmarks.TIME_NODES)
+    first = replace(risk_rule(design.directions), time_nodes=_TIME_NODES)
 
     def forecast(run: Ints) -> Floats:
         def prepare(chosen: Ints, time_nodes: int) -> Evaluate:
@@ -73,11 +81,23 @@ def forecaster(
         risks = evaluate_draws(
             design, ids[run], prepare, draws, None if is_rough else first, "risk"
         )
-        # Undo what the correction did to order and sums, within its error.
-        steps = np.diff(np.maximum.accumulate(risks, axis=3), axis=3, prepend=0)
-        together = steps.sum(axis=2, keepdims=True)
-        total = np.minimum(together.cumsum(axis=3), 1)
-        steps *= np.diff(total, axis=3, prepend=0) / (together + 1e-300)
-        return np.concatenate([steps.cumsum(axis=3), 1 - total], axis=2)
+        return _in_bounds(risks)
 
     return forecast
+
+
+def _in_bounds(risks: Floats) -> Floats:
+    """Undo what the correction did to order and sums, within its error, and add the event-free."""
+    draws, subjects, causes, times = risks.shape
+    # NumPy is slow along a short last axis, so the subjects go last.
+    found, free = np.empty((draws, causes + 1, times, subjects)), np.ones((draws, subjects))
+    highest, so_far = np.zeros((2, draws, causes, subjects))
+    for t in range(times):
+        steps = np.maximum(risks[..., t].swapaxes(1, 2) - highest, 0, order="C")
+        highest += steps
+        together = steps.sum(axis=1)
+        failing = np.minimum(together, free)
+        so_far += steps * (failing / (together + 1e-300))[:, None]
+        free -= failing
+        found[:, :-1, t], found[:, -1, t] = so_far, free
+    return np.ascontiguousarray(np.moveaxis(found, 3, 1))

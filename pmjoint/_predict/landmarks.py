@@ -26,7 +26,7 @@ from .._typing import Floats, Ints
 MAX_ROWS = 100_000_000  # of a result
 TIME_NODES = 15
 _NEW = "(a new group)"
-_CELLS = 2_000_000  # results held at once by each thread
+_CELLS = 4_000_000  # results held at once by each thread
 
 
 def read_landmark_data(
@@ -200,6 +200,6 @@ def runs(subjects: int, draws: int, each: int) -> list[Ints]:
         raise SpecificationError(
             f"That is over {MAX_ROWS:,} rows, the limit. Ask for fewer times or subjects."
         )
-    size = int(np.clip(_CELLS // (draws * each), 16, 2048))
+    size = int(np.clip(_CELLS // (draws * each), 16, 4096))
     parts = max(-(-subjects // size), min(CORES, subjects // 32))
     return np.array_split(np.arange(subjects), parts)

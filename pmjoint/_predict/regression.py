@@ -7,13 +7,35 @@ import numpy as np
 
 from .._inference.diagnostics import evenly_spaced, standardised
 from .._report.table import tails
-from .._typing import Floats
+from .._typing import Floats, Ints
 
 _DRAWS_A_PARAMETER, _LEAST_DRAWS = 2, 30  # these are added
 _FLOOR = 1e-6  # below which a result is mostly the error of its integral
 _UNEXPLAINED = 0.02  # of the variance, past which the limits were no better than from 200 draws
 _NARROW = 1e-4  # an interval that is within the error of the integrals
-_AT_ONCE = 64  # results, whose draws then stay in the cache
+_AT_ONCE = 128  # results, whose draws then stay in the cache
+
+
+def _on_scales(values: Floats, is_count: bool) -> Any:
+    """Return the values on each rising scale on which they may be linear, in single precision.
+
+    A cumulative hazard is nearly log-linear, and a probability is its risk or its survival.
+    """
+    if is_count:
+        return np.log(values + _FLOOR, dtype=np.float32)[None]
+    shares = (values + _FLOOR) / (1 + 2 * _FLOOR)
+    as_risk, as_survival = (
+        np.log(-h, dtype=np.float32) for h in (np.log1p(-shares), np.log(shares))
+    )
+    return np.array([as_risk, -as_survival])
+
+
+def _off_scale(values: Floats, scale: Ints, is_count: bool) -> Floats:
+    """Undo `_on_scales`, where each result is on one `scale`."""
+    if is_count:
+        return np.maximum(np.exp(values) - _FLOOR, 0)
+    shares = np.where(scale == 0, -np.expm1(-np.exp(values)), np.exp(-np.exp(-values)))
+    return np.clip(shares * (1 + 2 * _FLOOR) - _FLOOR, 0, 1)
 
 
 class Regression:
@@ -29,10 +51,15 @@ class Regression:
             self._columns = np.c_[self._columns, standardised(leverages)]
         self._solve = np.linalg.pinv(self._columns[self.chosen], 1e-6)
 
+    def _fit(self, values: Floats) -> tuple[Floats, Floats]:
+        """Return the slopes and residuals of `values` (..., chosen, results), as precisely."""
+        slopes = self._solve.astype(values.dtype) @ values
+        return slopes, values - self._columns[self.chosen].astype(values.dtype) @ slopes
+
     def predict(self, values: Floats) -> tuple[Floats, Floats]:
         """Carry `values` (chosen, results) to every draw. Also return the residuals' sds."""
-        slopes = self._solve @ values
-        return self._columns @ slopes, (values - self._columns[self.chosen] @ slopes).std(axis=0)
+        slopes, residuals = self._fit(values)
+        return self._columns @ slopes, residuals.std(axis=0)
 
     def adjust(self, rough: Floats, fine: Floats) -> Floats:
         """Predict one result from a `rough` one, known at every draw. `fine` is at the chosen."""
@@ -46,43 +73,35 @@ class Regression:
         `is_off` marks the results that are too far from linear.
         """
         values = values.reshape(len(values), -1)
-        # A cumulative hazard is nearly log-linear, and a probability is its risk or survival.
-        if is_count:
-            options = np.log(values + _FLOOR)[None].astype(np.float32)
-        else:
-            shares = (values + _FLOOR) / (1 + 2 * _FLOOR)
-            hazards = -np.array([np.log1p(-shares), np.log(shares)], np.float32)
-            options = np.log(hazards) * np.array([1, -1], np.float32)[:, None, None]
-        centres = options.mean(axis=1, keepdims=True)
-        options -= centres
-        fits = self._solve.astype(np.float32) @ options
-        errors = options - self._columns[self.chosen].astype(np.float32) @ fits
-        unexplained = (errors**2).sum(axis=1) / ((options**2).sum(axis=1) + 1e-10)
-        best, every_result = unexplained.argmin(axis=0), np.arange(values.shape[1])
-        slopes, residuals = fits[best, :, every_result], errors[best, :, every_result]
-        columns = self._columns.T.astype(np.float32)
-        count, size = len(self._columns), len(values)
-        ranks = np.round(np.multiply(tails(ci_prob), count - 1)).astype(np.intp)
-        limits = np.empty((len(best), 2))
-        for start in range(0, len(best), _AT_ONCE):
+        options = _on_scales(values, is_count)
+        centres = options.mean(axis=1)
+        options -= centres[:, None]
+        slopes, residuals = self._fit(options)
+        left, whole = (np.einsum("sdr,sdr->sr", each, each) for each in (residuals, options))
+        unexplained = left / (whole + 1e-10)
+        best, result = unexplained.argmin(axis=0), np.arange(values.shape[1])
+        limits = self._limits(slopes[best, :, result], residuals[best, :, result], ci_prob)
+        limits = _off_scale(limits + centres[best, result], best, is_count)
+        lower, upper = np.where(np.ptp(values, axis=0) > 0, limits, values[0])
+        is_off = (unexplained.min(axis=0) > _UNEXPLAINED) & (upper - lower > _NARROW)
+        # One weighting for all results keeps their sums, and their order in time.
+        return {"mean": self._weights @ values, "lower": lower, "upper": upper, "is_off": is_off}
+
+    def _limits(self, slopes: Floats, residuals: Floats, ci_prob: float) -> Floats:
+        """Return the limits (2, results), with each result's residuals repeated over the draws."""
+        columns, size = self._columns.T.astype(slopes.dtype), len(self.chosen)
+        count = len(self._columns)
+        low, high = np.round(np.multiply(tails(ci_prob), count - 1)).astype(np.intp)
+        limits = np.empty((2, len(slopes)))
+        for start in range(0, len(slopes), _AT_ONCE):
             part = slice(start, start + _AT_ONCE)
             every = slopes[part] @ columns
-            every[:, : count // size * size] += np.tile(residuals[part], count // size)
-            every.sort()
-            limits[part] = every[:, ranks]
-        limits += centres[best, 0, every_result, None]
-        if is_count:
-            limits = np.exp(limits) - _FLOOR
-        else:
-            both = -np.expm1(-np.exp(limits)), np.exp(-np.exp(-limits))
-            limits = np.where(best[:, None] == 0, *both) * (1 + 2 * _FLOOR) - _FLOOR
-        lower, upper = np.where(np.ptp(values, axis=0) > 0, limits.T, values[0])
-        # One weighting for all results keeps their sums, and their order in time.
-        mean = self._weights @ values
-        top = np.inf if is_count else 1.0
-        lower, upper = np.clip(lower, 0, top), np.clip(upper, 0, top)
-        is_off = (unexplained.min(axis=0) > _UNEXPLAINED) & (upper - lower > _NARROW)
-        return {"mean": mean, "lower": lower, "upper": upper, "is_off": is_off}
+            repeats = every[:, : count // size * size].reshape(len(every), -1, size, copy=False)
+            repeats += residuals[part, None]
+            for limit, rank in zip(limits, (low, high), strict=True):
+                every.partition(rank)  # NumPy has SIMD for only one rank at a time
+                limit[part] = every[:, rank]
+        return limits
 
     @cached_property
     def _weights(self) -> Floats:

@@ -5,7 +5,6 @@ over time are refined until they settle, and the draws are scaled by the ratio o
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,18 @@ import numpy as np
 from .._inference.diagnostics import thinned
 from .._inference.pointwise import refine
 from .._model.design import Design
-from .._quadrature.rules import Integration, finer_over_effects, history_rules, rough_rule
+from .._quadrature.rules import (
+    Integration,
+    finer_in_time,
+    finer_over_effects,
+    history_rules,
+    rough_rule,
+)
 from .._typing import Floats, Ints
 
 _CHEAP, _SETTLED = 0.003, 4e-4  # the errors of the two rules
-_LOOKS = 3  # draws at which the cheap one is checked too
+_DRAWS_A_LOOK, _LOOKS = 16, (3, 20)  # the share of draws that check the cheap one, and their limits
+_SHARED = 1.5  # times as many subjects, whom it is cheaper to evaluate than to leave out
 _LARGE_COUNT = 2.0  # past which the errors are relative
 
 type Evaluate = Callable[[Floats, Integration], Floats]  # to (draws, subjects, columns, times)
@@ -27,6 +33,42 @@ def _on_scale(results: Floats) -> Floats:
     """Give each subject a row of its results, on a scale on which their errors compare."""
     rows = results.swapaxes(0, 1).reshape(results.shape[1], -1)
     return _LARGE_COUNT * np.arcsinh(rows / _LARGE_COUNT)
+
+
+class _Results:
+    """Subjects' results under any rule. Rows are dear, so they are built as seldom as can be."""
+
+    def __init__(
+        self, count: int, prepare: Callable[[Ints, int], Evaluate], centre: Floats
+    ) -> None:
+        self._count, self._prepare, self._centre = count, prepare, centre
+        self._built: dict[int, list[tuple[Ints, Evaluate]]] = {}
+        self._at_centre: dict[Integration, Floats] = {}
+
+    def __call__(self, chosen: Ints, rule: Integration, draws: Floats) -> Floats:
+        """Evaluate sorted subjects, among others if rows are at hand for not too many more."""
+        assert rule.time_nodes is not None
+        built = self._built.setdefault(rule.time_nodes, [])
+        for subjects, evaluate in built:
+            if len(subjects) < _SHARED * len(chosen) and np.isin(chosen, subjects).all():
+                return evaluate(draws, rule)[:, np.searchsorted(subjects, chosen)]
+        built.append((chosen, self._prepare(chosen, rule.time_nodes)))
+        return built[-1][1](draws, rule)
+
+    def at_centre(self, chosen: Ints, rule: Integration) -> Floats:
+        if not self._knows(chosen, rule):
+            (found,) = self(chosen, rule, self._centre)
+            unknown = np.full((self._count, *found.shape[1:]), np.nan)
+            self._at_centre.setdefault(rule, unknown)[chosen] = found
+        return self._at_centre[rule][chosen]
+
+    def best_at_centre(self, chosen: Ints, rule: Integration) -> Floats:
+        """Take the finer rule over time that confirmed this one, if any did."""
+        finer = finer_in_time(rule)
+        return self.at_centre(chosen, finer if finer and self._knows(chosen, finer) else rule)
+
+    def _knows(self, chosen: Ints, rule: Integration) -> bool:
+        return rule in self._at_centre and not np.isnan(self._at_centre[rule][chosen]).any()
 
 
 def evaluate_draws(
@@ -41,26 +83,18 @@ def evaluate_draws(
 
     The fine rules start from `first`. Without it, a rough rule stands, unchecked.
     """
-    centre, cheap = draws.mean(axis=0, keepdims=True), history_rules(design.directions)[0]
+    results = _Results(len(ids), prepare, draws.mean(axis=0, keepdims=True))
     if first is None:
-        rough = rough_rule(design.directions)
-        assert rough.time_nodes is not None
-        return prepare(np.arange(len(ids)), rough.time_nodes)(draws, rough)
+        return results(np.arange(len(ids)), rough_rule(design.directions), draws)
 
-    @cache
-    def prepared(chosen: bytes, time_nodes: int) -> Evaluate:
-        return prepare(np.frombuffer(chosen, np.intp), time_nodes)
-
-    @cache
-    def at_centre(chosen: bytes, rule: Integration) -> Floats:
-        return prepared(chosen, rule.time_nodes)(centre, rule)[0]
+    looks = thinned(draws, int(np.clip(len(draws) // _DRAWS_A_LOOK, *_LOOKS)))
 
     def measure(chosen: Ints, rule: Integration) -> Floats:
-        return _on_scale(at_centre(chosen.tobytes(), rule)[None])
+        return _on_scale(results.at_centre(chosen, rule)[None])
 
     def measure_widely(chosen: Ints, rule: Integration) -> Floats:
         # A rule can be right at the centre by luck, and wrong in how it follows the draws.
-        others = prepared(chosen.tobytes(), rule.time_nodes)(thinned(draws, _LOOKS), rule)
+        others = results(chosen, rule, looks)
         return np.c_[measure(chosen, rule), _on_scale(others)]
 
     def finer(rule: Integration) -> Integration | None:
@@ -69,15 +103,14 @@ def evaluate_draws(
         return finer_over_effects(rule, design.effects.q, design.directions)
 
     groups = list(refine(len(ids), first, measure, _SETTLED, finer, what, ids))
-    parts = [at_centre(chosen.tobytes(), rule) for chosen, rule in groups]
-    found = np.empty((len(draws), len(ids), *parts[0].shape[1:]))
-    for (chosen, _), part in zip(groups, parts, strict=True):
-        found[:, chosen] = part
-    if np.ptp(draws, axis=0).any():
-        for chosen, rule in refine(len(ids), cheap, measure_widely, _CHEAP, finer, None, ids):
-            each = prepared(chosen.tobytes(), rule.time_nodes)(draws, rule)
-            mean = at_centre(chosen.tobytes(), rule)
-            # Near 0 a ratio is noise, so there the correction is a difference.
-            share = (each + 1e-6) / (mean + 1e-6)
-            found[:, chosen] = each + (found[:, chosen] - mean) * share
-    return np.maximum(found, 0)
+    fine = np.concatenate([results.best_at_centre(*group) for group in groups])
+    fine = fine[np.argsort(np.concatenate([chosen for chosen, _ in groups]))]
+    if not np.ptp(draws, axis=0).any():
+        return np.tile(np.maximum(fine, 0), (len(draws), 1, 1, 1))
+    found, cheap = np.empty((len(draws), *fine.shape)), history_rules(design.directions)[0]
+    for chosen, rule in refine(len(ids), cheap, measure_widely, _CHEAP, finer, None, ids):
+        each, mean = results(chosen, rule, draws), results.at_centre(chosen, rule)
+        # Near 0 a ratio is noise, so there the correction is a difference.
+        change = (fine[chosen] - mean) / (mean + 1e-6)
+        found[:, chosen] = each * (1 + change) + 1e-6 * change
+    return np.maximum(found, 0, out=found)
