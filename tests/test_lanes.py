@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from pmjoint._simd import lanes
+from pmjoint._simd import lanes, matrices
 from pmjoint._simd.special import log_cdf, log_gamma, logistic
 
 
@@ -41,3 +41,27 @@ def test_nan_is_never_hidden():
     out = np.empty((1, 7, lanes.WIDTH))
     evaluate(np.full((1, lanes.WIDTH), np.nan), out)
     assert np.isnan(out).all()
+
+
+@numba.njit
+def multiply(a, b, out, shape, form):
+    tables = [lanes.part(lanes.table(each), 0, each.shape[1]) for each in (a, b, out)]
+    matrices.product(tables[0], tables[1], tables[2], shape[0], shape[1], shape[2], form)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 3, 3), (4, 4, 4), (5, 2, 3), (2, 5, 6)])
+def test_products_are_numpys_in_every_form(shape):
+    rng, (rows, columns, depth) = np.random.default_rng(0), shape
+    for form in range(32 if rows == columns == depth else 4):
+        a, b, start = rng.normal(size=(3, lanes.WIDTH, 7, 7))
+        b = np.triu(b) if form & matrices.B_UPPER else b
+        left = a.mT if form & matrices.A_TRANSPOSED else a
+        right = b.mT if form & matrices.B_TRANSPOSED else b
+        expected = start.copy()
+        expected[:, :rows, :columns] *= bool(form & matrices.ADD)
+        expected[:, :rows, :columns] += left[:, :rows, :depth] @ right[:, :depth, :columns]
+        tables = [np.moveaxis(each, 0, 2).copy() for each in (a, b, start)]
+        multiply(*tables, shape, form)
+        found = np.moveaxis(tables[2], 2, 0)
+        kept = np.tril if form & matrices.LOWER_ONLY else np.asarray
+        assert kept(found) == pytest.approx(kept(expected))

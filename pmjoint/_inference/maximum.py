@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -68,7 +69,7 @@ def maximize(model: BoundModel, integration: Integration | None) -> MaximumLikel
     # The default priors keep the first search away from flat and steep regions.
     laplace = Laplace.find(quadrature, priors, 1.0, CORES).refine_quadrature(1)
     stage("Maximising the likelihood")
-    changes = {
+    changes: dict[str, Any] = {
         "space": laplace.space.penalties_only(design),
         "quadrature": laplace.reference.on(records),
         "correction": None,

@@ -60,7 +60,8 @@ class _Trials:
     def __init__(self, laplace: Laplace) -> None:
         self._laplace, mode = laplace, laplace.mode
         laplace.quadrature.likelihood.keep_modes(laplace.params)
-        self._few, self._many = self._probe(laplace, 4, 1), None
+        self._few = self._probe(laplace, 4, 1)
+        self._many: Probe | None = None
         steps = np.zeros((1 + len(mode.free), len(mode.x)))
         steps[1:, mode.free] = _STEP * mode.root.T
         self._axes = Probe(laplace.space, mode, mode.x + steps, laplace.cores)

@@ -8,7 +8,7 @@ from .mode import LogDensity, Mode
 from .transforms import unwhiten
 
 _LEAST_FALL = 4.8  # where a normal falls by 8; it told apart twelve trial models
-_POINTS, _MOST_GAP = 16, 2.5  # in a gradient. Long steps served up to 1.5, and stuck from 4.
+_POINTS, _MOST_GAP = 16, 2.5  # the mean gap from a normal's gradient, along the worst axis
 _NO_GRADIENT = np.empty(0)
 
 

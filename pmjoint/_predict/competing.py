@@ -53,14 +53,13 @@ class _Forecast:
         risks, blocks = np.zeros((len(draws), size, causes, count)), self._blocks
         # Marks the steps that count by each time, in the kernel's order.
         is_taken = np.arange(most)[:, None] < self._steps[:, None]
-        is_taken = blocks.scatter(is_taken.reshape(size, -1)).reshape(
-            blocks.count, most, count, WIDTH
-        )
+        taken = blocks.scatter(is_taken.reshape(size, -1).astype(float))
+        taken = taken.reshape(blocks.count, most, count, WIDTH)
         for i, params in enumerate(draws if most else ()):
             nodes = shared_by_lanes(rule.nodes(params))
             increments = blocks.run(params, nodes, SHARES, extra=most * causes)[2]
             increments = increments.reshape(blocks.count, most, causes, WIDTH)
-            totals = np.einsum("bscl,bstl->bctl", increments, is_taken)
+            totals = np.einsum("bscl,bstl->bctl", increments, taken)
             risks[i] = blocks.gather(totals.reshape(blocks.count, -1, WIDTH)).reshape(
                 risks[i].shape
             )

@@ -1,0 +1,71 @@
+"""The choices around NUTS, on log densities whose shape is known."""
+
+import threading
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import pmjoint as pj
+from pmjoint._inference import nuts
+from pmjoint._inference.plan import Plan
+from pmjoint._inference.sampling import Options, sample
+from pmjoint._inference.whitening import has_long_tail
+
+from .studies import LINE, WEIBULL, simulated
+
+SETTINGS = nuts.SamplerSettings(50, 0.8, False)
+
+
+def normal(z):
+    return -0.5 * float(z @ z), -z
+
+
+def student(z):
+    return float(-2 * np.log1p(z**2 / 4).sum()), -z / (1 + z**2 / 4)
+
+
+def funnel(z):
+    """Normal along every axis, with the others' precision growing away from the first's 0."""
+    squares, precision = z[1:] @ z[1:], 1 + z[0] ** 2
+    gradient = np.r_[-z[0] * (1 + squares), -precision * z[1:]]
+    return -0.5 * float(z[0] ** 2 + precision * squares), gradient
+
+
+@pytest.mark.parametrize(("density", "is_long"), [(normal, False), (student, True), (funnel, True)])
+def test_long_steps_are_kept_from_long_tails_and_funnels(density, is_long):
+    assert has_long_tail(density, 10, 10) == is_long
+
+
+@pytest.mark.parametrize("chains", [2, 5])
+def test_a_chain_keeps_its_thread_state_and_frees_it_at_the_end(chains):
+    local, marks = threading.local(), []
+
+    def density(z):
+        if not hasattr(local, "mark"):
+            local.mark = set()
+            marks.append(weakref.ref(local.mark))
+        return normal(z)
+
+    found = nuts.run(density, 3, chains, 500, SETTINGS, 2, 0, False)
+    assert found.z.shape == (chains, 500, 3)
+    assert len(marks) < 50 * chains < found.statistics["n_steps"].sum()  # only before a first draw
+    assert not any(mark() is not None for mark in marks)
+
+
+def test_a_chain_that_runs_off_under_a_shortcut_is_drawn_again_without_it():
+    bound = pj.JointModel(simulated(2500), LINE, WEIBULL)._bound
+    plan = Plan.make(bound.records, bound.priors, "marginal", None, 2).with_shortcut()
+    (cheap, correction), mode = plan.shortcut, plan.laplace.mode
+    # With its sign either way, this bend leaves the first or the second coordinate unbounded.
+    signs = np.eye(plan.size)[0] - np.eye(plan.size)[1]
+    bend = mode.x, np.diag(3 * signs * np.diag(np.linalg.inv(mode.covariance)))
+    unbounded = replace(plan, shortcut=(cheap, correction._replace(bend=bend)))
+    with pytest.raises(nuts.AboveCeiling):
+        nuts.run(unbounded.density(1), plan.size, 2, 500, SETTINGS, 2, 0, False, unbounded.ceiling)
+    options = Options(None, None, None, None, None, 1, False)
+    right, mended = (sample(each, options).params for each in (plan, unbounded))
+    sd = right.std(axis=(0, 1))
+    assert mended.mean(axis=(0, 1)) / sd == pytest.approx(right.mean(axis=(0, 1)) / sd, abs=0.15)
+    assert mended.std(axis=(0, 1)) == pytest.approx(sd, rel=0.15)
