@@ -76,5 +76,8 @@ def test_the_tree_holds_each_subjects_marginal_likelihood(competing, marginal, s
         params = dict(zip(competing.parameters, fit._params[1, 7], strict=True))
         stored = fit.idata["log_likelihood"]["joint"][1, 7].to_series()
         assert (stored - competing.log_likelihood(params)).abs().max() < 0.01
-    assert az.loo(marginal.idata).elpd == pytest.approx(az.loo(sampled.idata).elpd, abs=1.0)
+    # Over seeds, these two differences have sds of 0.57 and 0.18.
+    a, b = az.loo(marginal.idata), az.loo(sampled.idata)
+    assert a.elpd == pytest.approx(b.elpd, abs=2.0)
+    assert a.elpd + a.p == pytest.approx(b.elpd + b.p, abs=0.6)
     assert az.compare({"marginal": marginal.idata, "sampled": sampled.idata}).shape[0] == 2
