@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 from threadpoolctl import threadpool_info, threadpool_limits
@@ -63,7 +64,7 @@ def test_a_weighted_subsample_stands_for_everyone(large):
     records = large._bound.records.sample(256)
     assert sum(len(run) * weight for run, weight in records.only) == pytest.approx(2500)
     assert records.outcomes.end[records.only[0][0]].max() == records.outcomes.end.max()
-    whole, params = Quadrature.first(large._bound.records, None), large.maximize().params.to_numpy()
+    whole, params = Quadrature.first(large._bound.records, None), np.array(large.maximize().params)
     totals = [q.likelihood.total(params, q.rule) for q in (whole, whole.on(records))]
     assert totals[1] == pytest.approx(totals[0], rel=0.05)
 
@@ -119,3 +120,30 @@ def test_the_check_over_time_sees_no_error_in_a_constant_hazard(large):
     x = plan.x(np.random.default_rng(0).normal(size=(100, plan.size)))
     params = np.array([plan.space.at(each).params for each in x])
     assert measure((plan.quadrature, None), None, params, x, 2).time < 1e-3
+
+
+def test_sampled_effects_spend_nodes_on_the_chance_of_entering_alone():
+    rng, markers = np.random.default_rng(0), LINE | {"z": pj.Marker("z ~ t", "t", "bernoulli")}
+    truth = TRUTH | {"z_coef[Intercept]": 0, "z_coef[t]": 0.1}
+    truth |= {"re_sd[z:Intercept]": 2.5, "re_sd[z:t]": 0.5, "re_corr[z:Intercept, z:t]": 0}
+    study = pj.simulate_study(
+        markers,
+        WEIBULL,
+        truth,
+        subjects=pd.DataFrame(
+            {"x": rng.integers(2, size=250), "w": rng.normal(size=250), "v": rng.uniform(0, 6, 250)}
+        ),
+        visits=range(10),
+        censoring=10,
+        time="t",
+        entry="v",
+        population="origin",
+        random_effects="by_marker",
+        random_seed=rng,
+    )
+    model = pj.JointModel(study, markers, WEIBULL, random_effects="by_marker", population="origin")
+    sampled, marginal = (model.fit(each, **QUIET) for each in ("sampled", "marginal"))
+    assert (len(sampled.integration.nodes), len(marginal.integration.nodes)) == (2, 4)
+    assert pj.compare_formulations(marginal, sampled).agree
+    with pytest.warns(pj.ConvergenceWarning, match="integration"):
+        model.fit("sampled", integration=pj.GaussHermite(1), draws=200, **QUIET)

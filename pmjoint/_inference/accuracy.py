@@ -49,6 +49,7 @@ class Quadrature:
     level: int = 0
     time_level: int = _FIRST_TIME_LEVEL
     one_mode: float = 0.0  # if above 0, the nodes go around one mode, found to this tolerance
+    is_for_entry: bool = False  # b is sampled, so the steps over b serve the chance of entering
 
     @classmethod
     def first(cls, records: Records, given: Integration | None) -> Self:
@@ -62,7 +63,9 @@ class Quadrature:
 
     def for_sampled_effects(self) -> Self:
         """Only the probability of entering is then integrated."""
-        return replace(self, needs_nodes=self.likelihood.has_entry)
+        if self.is_for_entry or not self.likelihood.has_entry:
+            return replace(self, needs_nodes=self.is_for_entry)
+        return replace(self, level=0, is_for_entry=self.integration.adaptive)
 
     @property
     def time_nodes(self) -> int:
@@ -77,8 +80,12 @@ class Quadrature:
         return self.likelihoods[self.time_nodes]
 
     @property
+    def rank(self) -> int:
+        return self.likelihood.entry_rank if self.is_for_entry else self.likelihood.rank
+
+    @property
     def integration(self) -> Integration:
-        chosen = self.given or rule_sequence(self.likelihood.rank)[self.level]
+        chosen = self.given or rule_sequence(self.rank)[self.level]
         return replace(chosen, time_nodes=self.time_nodes)
 
     @property
@@ -90,6 +97,8 @@ class Quadrature:
             # A check needs the same mode under both its rules, so it starts them alike.
             is_warm = self.one_mode == _ROUGH_MODE or not likelihood.is_robust
             return likelihood.one_mode_rule(integration, self.one_mode, is_warm)
+        if self.is_for_entry:
+            return likelihood.entry_rule(integration)
         return likelihood.warm_rule(integration)
 
     def rough(self, integration: Integration) -> Self:
@@ -122,9 +131,7 @@ class Quadrature:
         """Return this quadrature, and the one that shows the error of its rule over b."""
         if not self.needs_nodes:
             return self, self
-        finer = check_over_effects(
-            self.integration, self.likelihood.effects.q, self.likelihood.rank
-        )
+        finer = check_over_effects(self.integration, self.likelihood.effects.q, self.rank)
         return self.fixed_at(self.integration), self.fixed_at(finer)
 
     def time_check(self) -> tuple[Self, Self]:
@@ -241,10 +248,15 @@ class Probe:
             or not self.move(quadrature, reference) < TOLERANCE
         ):
             while not prefer_sampled(quadrature, reference):
-                error = self.move(*reference.node_check(), most=2)
-                if error < TOLERANCE / 2 or reference.refine(1, 0) == reference:
+                finer = reference.refine(1, 0)
+                # The last check is by far the dearest, and one step up may already fail it.
+                is_last = prefer_sampled(quadrature, finer)
+                error = self.move(reference, finer, most=2) if is_last else 0.0
+                if error < TOLERANCE / 2:
+                    error = self.move(*reference.node_check(), most=2)
+                if error < TOLERANCE / 2 or finer == reference:
                     break
-                reference = reference.refine(1, 0)
+                reference = finer
         while not prefer_sampled(quadrature, reference):
             nothing = Correction(reference, np.zeros(self._space.size), error)
             correction, left, move = self.correct(quadrature, nothing)

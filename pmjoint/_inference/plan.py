@@ -129,6 +129,11 @@ class Plan:
         quadrature = self.laplace.reference.for_sampled_effects()
         quadrature.likelihood.keep_modes(self.laplace.params)
         laplace = replace(self.laplace, quadrature=quadrature, correction=None)
+        if quadrature.chooses_nodes and not self.is_sampled:
+            z = np.random.default_rng(0).standard_normal((2, self.space.size))
+            probe = Probe(self.space, laplace.mode, laplace.around(z), laplace.cores)
+            reference = probe.choose_nodes(quadrature, _never)[1].reference
+            laplace = replace(laplace, quadrature=reference)
         return replace(self, laplace=laplace, is_sampled=True, shortcut=None)
 
     def refined(self, shift: Shift, z: Floats) -> Self | None:

@@ -12,7 +12,7 @@ from .._model.histories import Histories
 from .._model.records import Records
 from .._model.rows import Rows, factors
 from .._quadrature.nodes import Nodes, in_every_lane
-from .._quadrature.rules import GaussHermite, Integration
+from .._quadrature.rules import GaussHermite, Integration, rule_sequence
 from .._threads import CORES, spread
 from .._typing import Floats, Ints
 from .blocks import Blocks
@@ -20,7 +20,7 @@ from .shard import Shard
 
 
 def pack(records: Records, run: Ints, time_nodes: int, markers: bool) -> tuple[Shard, Floats]:
-    """Pack a run of subjects. Also return the cross-products of the rows' loadings."""
+    """Pack a run of subjects. Also return its `cross_products`: of all rows, and before entry."""
     design, before, k = records.design, records.before_entry(run), len(records.classes)
 
     def shard(subjects: Ints, histories: Histories, groups: list[Rows], *entry: Any) -> Shard:
@@ -28,12 +28,14 @@ def pack(records: Records, run: Ints, time_nodes: int, markers: bool) -> tuple[S
         blocks, log_weight = Blocks(groups, len(owner), design), np.repeat(histories.log_weight, k)
         return Shard(len(subjects), blocks, owner, log_weight, *entry, classes=k)  # type: ignore[misc]
 
-    histories, entry = records.histories(run, time_nodes), None
+    histories, entry, earlier = records.histories(run, time_nodes), None, []
     if len(before.subject):
-        entry = shard(before.subject, before, records.unit_rows(before, time_nodes, None))
+        earlier = records.unit_rows(before, time_nodes, None)
+        entry = shard(before.subject, before, earlier)
     groups = records.unit_rows(histories, time_nodes, run if markers else None)
     entrants = np.searchsorted(run, before.subject)
-    return shard(run, histories, groups, entry, entrants), cross_products(design, groups)
+    products = np.array([cross_products(design, each) for each in (groups, earlier)])
+    return shard(run, histories, groups, entry, entrants), products
 
 
 def cross_products(design: Design, groups: list[Rows]) -> Floats:
@@ -87,7 +89,7 @@ class Likelihood:
         self.has_markers = markers
         self.is_robust = records.design.may_have_modes
         self.has_entry = records.is_truncated
-        self.rank = rank_of(np.sum([products for _, products in built], axis=0))
+        self.rank, self.entry_rank = map(rank_of, np.sum([each for _, each in built], axis=0))
 
     def rule(self, integration: Integration) -> Rule:
         return self.effects.rule(integration, self.rank)
@@ -126,6 +128,13 @@ class Likelihood:
         if self.is_robust or not self.effects.is_continuous or not integration.adaptive:
             return self.rule(integration)
         nodes = integration.place(self.effects.q, self.rank)._replace(is_warm=True)
+        return Rule(lambda params: nodes)
+
+    def entry_rule(self, integration: Integration) -> Rule:
+        """Return the rule that spends an adaptive `integration` on the chance of entering alone."""
+        entry = integration.place(self.effects.q, self.entry_rank)
+        rest = rule_sequence(self.rank)[0].place(self.effects.q, self.rank)
+        nodes = rest._replace(entry=entry)
         return Rule(lambda params: nodes)
 
     def one_mode_rule(self, integration: Integration, tolerance: float, is_warm: bool) -> Rule:

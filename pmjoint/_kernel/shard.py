@@ -66,7 +66,7 @@ class Shard:
         """Return the log of each subject's probability of surviving to enter."""
         result = np.zeros(self.size)
         if self.entry is not None:
-            result[self.entrants] = self.entry.log_integrals(params, nodes)
+            result[self.entrants] = self.entry.log_integrals(params, nodes.entry or nodes)
         return result
 
     def conditional(self, params: Floats, effects: Floats) -> Floats:
@@ -102,7 +102,7 @@ class Shard:
         """Return the part of `gradient` that corrects for delayed entry."""
         if self.entry is None:
             return 0.0, np.zeros(len(params)), _ONE_NODE
-        total, gradient, by_nodes = self.entry.gradient(params, nodes)
+        total, gradient, by_nodes = self.entry.gradient(params, nodes.entry or nodes)
         return -total, -gradient, -by_nodes
 
     @cached_property
