@@ -142,8 +142,17 @@ def test_sampled_effects_spend_nodes_on_the_chance_of_entering_alone():
         random_seed=rng,
     )
     model = pj.JointModel(study, markers, WEIBULL, random_effects="by_marker", population="origin")
-    sampled, marginal = (model.fit(each, **QUIET) for each in ("sampled", "marginal"))
-    assert (len(sampled.integration.nodes), len(marginal.integration.nodes)) == (2, 4)
-    assert pj.compare_formulations(marginal, sampled).agree
-    with pytest.warns(pj.ConvergenceWarning, match="integration"):
-        model.fit("sampled", integration=pj.GaussHermite(1), draws=200, **QUIET)
+    plan = Plan.make(model._bound.records, model._bound.priors, "sampled", None, 2)
+    used, likelihood, params = plan.quadrature, plan.quadrature.likelihood, plan.laplace.params
+    assert (len(used.integration.nodes), likelihood.rank) == (2, 4)
+    found, exact = (
+        likelihood.gradient(params, rule, entry_only=True)
+        for rule in (used.rule, likelihood.rule(pj.GaussHermite(11)))
+    )
+    assert found[0] == pytest.approx(exact[0], abs=0.01)
+    assert found[1] == pytest.approx(exact[1], rel=0.005, abs=0.01)
+    # The check passes that rule, though it is far too coarse for the marker, and fails one node.
+    z = np.random.default_rng(0).normal(size=(1, 100, plan.space.size))
+    one_node = replace(plan.laplace, quadrature=used.fixed_at(pj.GaussHermite(1, time_nodes=15)))
+    assert not plan.check_integration(z, 2).has_failed
+    assert replace(plan, laplace=one_node).check_integration(z, 2).has_failed

@@ -13,7 +13,7 @@ from .nuts import Chains
 _LEAST_SHARE = 0.6  # of the draws, that the weights must leave effective
 _MOST_PARETO_K = 0.5  # below which the weights have a variance
 _SMALL_WEIGHT = 4.0  # times the mean. If none is above it, the shape of their tail is no matter.
-_TRIAL, _FEWEST = 100, 200  # draws
+_TRIAL, FEWEST = 100, 200  # draws
 
 
 def reweighted(
@@ -28,7 +28,7 @@ def reweighted(
     shape, old = chains.z.shape[:2], chains.statistics["lp"].ravel()
     z = np.ascontiguousarray(chains.z.reshape(len(old), -1))
     trial = evenly_spaced(len(z), _TRIAL)
-    if len(z) < _FEWEST or not _share(log_densities(z[trial]) - old[trial]) > _LEAST_SHARE:
+    if len(z) < FEWEST or not _share(log_densities(z[trial]) - old[trial]) > _LEAST_SHARE:
         return None
     new = log_densities(z)
     if not _share(new - old) > _LEAST_SHARE:

@@ -15,7 +15,7 @@ from . import nuts
 from .accuracy import TOLERANCE
 from .diagnostics import Diagnostics
 from .mode import LogDensity
-from .reweighting import reweighted
+from .reweighting import FEWEST, reweighted
 from .shifts import FAR_OUT, Shift
 
 MAX_VALUES = 250_000_000  # chains times draws times dimensions
@@ -228,7 +228,8 @@ class _Sampler[T: Target]:
         self.schedule, lost = self.schedule[1:], int((~run.chains.sound).sum())
         count = run.chains.divergences
         self._say(f"Redrawing {lost:,} draws with shorter steps, after {count} divergence(s)")
-        return self._run(run.chains.mended(self._draw(-(-lost // self.options.chain_count))))
+        needed = lost if self.proposal is self.plan else max(lost, FEWEST)  # to judge weights by
+        return self._run(run.chains.mended(self._draw(-(-needed // self.options.chain_count))))
 
     def _draws_lacking(self, run: Run[T]) -> int:
         options, plan = self.options, self.plan
