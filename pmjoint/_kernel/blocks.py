@@ -188,6 +188,11 @@ class Blocks:
             return values.ravel()[self._position]
         return values.swapaxes(1, 2).reshape(self.count * WIDTH, -1)[self._position]
 
+    def cells(self, index: Ints, extra: int) -> Ints:
+        """Locate each unit's results `index` (units, ...) in the flattened `extra` of `run`."""
+        block, lane = np.divmod(self._position, WIDTH)
+        return (index.T * WIDTH + block * extra * WIDTH + lane).T
+
     def nodes(self, params: Floats, nodes: Nodes) -> tuple[Floats, Floats]:
         """Return an adaptive rule's nodes, shape (units, nodes, q), and their log weights."""
         count = len(nodes.log_weights)
@@ -272,7 +277,7 @@ def _announce_compilation() -> None:
         def on_start(self, happening: event.Event) -> None:
             if happening.data["dispatcher"] is integrate:
                 logging.getLogger("pmjoint").warning(
-                    "Compiling pmjoint's kernel. This happens once after installing."
+                    "Compiling pmjoint's kernel for this kind of model. It is kept for next time."
                 )
 
         def on_end(self, happening: event.Event) -> None:

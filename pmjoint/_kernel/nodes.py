@@ -206,12 +206,12 @@ def forecast(
     shares: Table,
     out: Table,
 ) -> None:
-    """Write the probability of each cause at each forecast row, shape (steps, causes).
+    """Write each cause's risk after 0, 1, ... forecast rows, shape (steps + 1, causes).
 
     Each row is a step with constant hazards, so risks never fall and never add up past 1.
     """
     hazard = work.at_node
-    fill(out, steps * causes, 0.0)
+    fill(out, (steps + 1) * causes, 0.0)
     for k in range(count):
         z, surviving = part(points, k * r, 1), shares[k]
         for j in range(top, top + steps * causes):
@@ -227,4 +227,6 @@ def forecast(
             surviving -= failing
             failing /= total
             for cause in range(causes):
-                out[step, cause] += failing * hazard[cause * steps + step]
+                out[step + 1, cause] += failing * hazard[cause * steps + step]
+    for i in range(steps * causes):
+        out[i + causes] += out[i]

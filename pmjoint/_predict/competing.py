@@ -11,11 +11,7 @@ from .._model import slots
 from .._model.records import Records
 from .._model.rows import Term, for_units
 from .._quadrature.nodes import shared_by_lanes
-from .._quadrature.rules import (
-    Integration,
-    risk_rule,
-)
-from .._simd.lanes import WIDTH
+from .._quadrature.rules import Integration, risk_rule
 from .._typing import Floats, Ints
 from .rules import Evaluate, evaluate_draws
 
@@ -44,25 +40,21 @@ class _Forecast:
         rows += [each.plus(span) for each in design.weighted(future, weight, unit, slots.FORECAST)]
         self._design, self._blocks = design, Blocks(rows, len(subjects), design)
         # The number of steps that each subject has taken by each time.
-        self._steps = np.bincount(interval, minlength=len(subject)).reshape(-1, count).cumsum(1)
+        steps = np.bincount(interval, minlength=len(subject)).reshape(-1, 1, count).cumsum(2)
+        causes = len(design.causes)
+        self._has_future, self._extra = bool(steps.any()), int(steps.max() + 1) * causes
+        self._cells = self._blocks.cells(steps * causes + np.arange(causes)[:, None], self._extra)
 
     def risks(self, draws: Floats, integration: Integration) -> Floats:
         """Return the causes' risks, shape (draws, subjects, causes, times)."""
-        design, (size, count), most = self._design, self._steps.shape, int(self._steps.max())
-        causes, rule = len(design.causes), design.effects.rule(integration, design.directions)
-        risks, blocks = np.zeros((len(draws), size, causes, count)), self._blocks
-        # Marks the steps that count by each time, in the kernel's order.
-        is_taken = np.arange(most)[:, None] < self._steps[:, None]
-        taken = blocks.scatter(is_taken.reshape(size, -1).astype(float))
-        taken = taken.reshape(blocks.count, most, count, WIDTH)
-        for i, params in enumerate(draws if most else ()):
-            nodes = shared_by_lanes(rule.nodes(params))
-            increments = blocks.run(params, nodes, SHARES, extra=most * causes)[2]
-            increments = increments.reshape(blocks.count, most, causes, WIDTH)
-            totals = np.einsum("bscl,bstl->bctl", increments, taken)
-            risks[i] = blocks.gather(totals.reshape(blocks.count, -1, WIDTH)).reshape(
-                risks[i].shape
-            )
+        rule = self._design.effects.rule(integration, self._design.directions)
+        risks = np.zeros((len(draws), *self._cells.shape))
+        if self._has_future:
+            for out, params in zip(risks, draws, strict=True):
+                nodes = shared_by_lanes(rule.nodes(params))
+                out[:] = self._blocks.run(params, nodes, SHARES, extra=self._extra)[2].take(
+                    self._cells
+                )
         return risks
 
 

@@ -51,7 +51,7 @@ class _Results:
         built = self._built.setdefault(rule.time_nodes, [])
         for subjects, evaluate in built:
             if len(subjects) < _SHARED * len(chosen) and np.isin(chosen, subjects).all():
-                return evaluate(draws, rule)[:, np.searchsorted(subjects, chosen)]
+                return evaluate(draws, rule).take(np.searchsorted(subjects, chosen), axis=1)
         built.append((chosen, self._prepare(chosen, rule.time_nodes)))
         return built[-1][1](draws, rule)
 
@@ -112,5 +112,6 @@ def evaluate_draws(
         each, mean = results(chosen, rule, draws), results.at_centre(chosen, rule)
         # Near 0 a ratio is noise, so there the correction is a difference.
         change = (fine[chosen] - mean) / (mean + 1e-6)
-        found[:, chosen] = each * (1 + change) + 1e-6 * change
+        each *= 1 + change
+        found[:, chosen] = np.add(each, 1e-6 * change, out=each)
     return np.maximum(found, 0, out=found)
