@@ -5,8 +5,9 @@ import pandas as pd
 import pytest
 
 import pmjoint as pj
+from pmjoint._inference.plan import Plan
 
-from .studies import LINE, QUIET, SIMULATED, TRUTH, WEIBULL, by_hand, fixed
+from .studies import LINE, QUIET, SIMULATED, TRUTH, WEIBULL, by_hand, fixed, simulated
 
 
 def by_age(n, seed=0):
@@ -181,3 +182,20 @@ def test_a_mixture_with_two_equal_modes_says_so():
     for call in (model.maximize, lambda: model.fit(**QUIET)):
         with pytest.warns(pj.ConvergenceWarning, match="other modes? of comparable mass"):
             call()
+
+
+def test_the_gradient_is_exact_where_effects_are_all_but_collinear():
+    # On an age clock, a quadratic's correlations are within 1e-8 of singular if an sd is small.
+    markers = {"y": pj.Marker("y ~ t + x", "I(t + 70) + I((t + 70) ** 2)")}
+    bound = pj.JointModel(simulated(200), markers, WEIBULL)._bound
+    laplace = Plan.make(bound.records, bound.priors, "marginal", pj.GaussHermite(5), 2).laplace
+    space, steps = laplace.space, 1e-3 * laplace.mode.root.T
+    coordinates = space.at(laplace.mode.x).rows[0].copy()
+    coordinates[-5] *= 0.0003
+    x = space.locate(coordinates)
+    a, b, c = space.at(x).params[-3:]
+    assert np.linalg.eigvalsh([[1, a, b], [a, 1, c], [b, c, 1]])[0] < 1e-8
+    differences = [laplace.density(x + each)[0] - laplace.density(x - each)[0] for each in steps]
+    assert steps @ laplace.density(x)[1] / 1e-3 == pytest.approx(
+        np.array(differences) / 2e-3, abs=0.02
+    )

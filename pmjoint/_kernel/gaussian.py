@@ -17,49 +17,60 @@ from .._model.slots import (
 )
 from .._simd.compilation import routine
 from .._simd.lanes import Lanes, Table, call_density, exp, lane_sum, log, part, sqrt
-from .._simd.matrices import B_TRANSPOSED, PLAIN, cholesky, inverse_root, product, sandwich
+from .._simd.matrices import B_TRANSPOSED, B_UPPER, cholesky, inverse_root, product, sandwich
 from .._simd.special import LOG_ROOT_TWO_PI
 from .._typing import Floats, Ints
 from .layout import HIGH, KIND, LOW, NORMALISER, Work
 
 
 @routine
-def prior_precision(spread: Floats, q: int, out: Table, scratch: Table) -> Lanes:
-    """Write D^-1, from the sds and correlations in `spread`, and return -log |D| / 2."""
+def _prior_root(spread: Floats, q: int, root: Table, scratch: Table) -> Lanes:
+    """Write R, for which R R' = D^-1, and return -log |D| / 2."""
     pair = q
-    root = part(scratch, q * q, q)
     for i in range(q):
         scratch[i, i] = spread[i] * spread[i]
         for j in range(i + 1, q):
             scratch[j, i] = spread[i] * spread[j] * spread[pair]
             pair += 1
     cholesky(scratch, q)
-    log_determinant = inverse_root(scratch, root, q)
+    return inverse_root(scratch, root, q)
+
+
+@routine
+def prior_precision(spread: Floats, q: int, out: Table, scratch: Table) -> Lanes:
+    """Write D^-1, from the sds and correlations in `spread`, and return -log |D| / 2."""
+    root = part(scratch, q * q, q)
+    log_determinant = _prior_root(spread, q, root, scratch)
     product(root, root, out, q, q, q, B_TRANSPOSED)
     return log_determinant
 
 
 @routine
 def prior_gradient(
-    spread: Floats, q: int, prior: Table, bar: Table, weight: Lanes, scratch: Table, out: Floats
+    spread: Floats, q: int, root: Table, bar: Table, weight: Lanes, scratch: Table, out: Floats
 ) -> None:
-    """Add the derivatives by the sds and correlations, given `bar`, those by D^-1.
+    """Add the derivatives by the sds and correlations, given `bar`, those by D^-1 = R R'.
 
-    `prior` is D^-1, and L also holds -log |D| / 2, `weight` times. As d(D^-1) = -D^-1 dD D^-1,
+    L also holds -log |D| / 2, `weight` times. As d(D^-1) = -D^-1 dD D^-1,
 
-        G = dL/dD = -D^-1 bar D^-1 - weight D^-1 / 2
+        G = dL/dD = -R (R' bar R + weight I / 2) R'
 
     and `by_covariance` is 2 G_ij. With D_ij = sd_i sd_j r_ij and r_ii = 1,
 
         dL/dsd_i = sum_j 2 G_ij sd_j r_ij,    dL/dr_ij = 2 G_ij sd_i sd_j
 
-    `bar` is overwritten.
+    Products with D^-1 itself would square the rounding error of a nearly singular D.
+    `bar` and `root` are overwritten.
     """
-    sandwich(prior, bar, bar, scratch, q, PLAIN)
+    _prior_root(spread, q, root, scratch)
+    sandwich(root, bar, bar, scratch, q, B_UPPER)
+    for i in range(q):
+        bar[i, i] += 0.5 * weight
+    sandwich(root, bar, bar, scratch, q, B_UPPER | B_TRANSPOSED)
     pair = q
     for i in range(q):
         for j in range(i, q):
-            by_covariance = -lane_sum(2.0 * bar[i, j] + weight * prior[i, j])
+            by_covariance = -2.0 * lane_sum(bar[i, j])
             if i == j:
                 out[i] += by_covariance * spread[i]
             else:
