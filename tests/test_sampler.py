@@ -3,14 +3,19 @@
 import threading
 import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy import stats
+from scipy.optimize import approx_fprime
 
 import pmjoint as pj
 from pmjoint._inference import nuts
 from pmjoint._inference.plan import Plan
+from pmjoint._inference.rescaling import Rescaling
 from pmjoint._inference.sampling import Options, sample
+from pmjoint._inference.shifts import Shift
 from pmjoint._inference.whitening import has_long_tail
 
 from .studies import LINE, WEIBULL, simulated
@@ -69,3 +74,41 @@ def test_a_chain_that_runs_off_under_a_shortcut_is_drawn_again_without_it():
     sd = right.std(axis=(0, 1))
     assert mended.mean(axis=(0, 1)) / sd == pytest.approx(right.mean(axis=(0, 1)) / sd, abs=0.15)
     assert mended.std(axis=(0, 1)) == pytest.approx(sd, rel=0.15)
+
+
+def test_a_rescaling_makes_a_normal_standard_and_keeps_its_values():
+    rng, centre = np.random.default_rng(0), np.array([1.0, -2.0, 0.0, 0.5])
+    root = np.linalg.qr(rng.normal(size=(4, 4)))[0] * [0.5, 1, 2, 3]
+    precision = np.linalg.inv(root @ root.T)
+
+    def density(z):
+        return -0.5 * (z - centre) @ precision @ (z - centre), precision @ (centre - z)
+
+    draws = centre + rng.normal(size=(2, 250, 4)) @ root.T
+    rescaling, u = Rescaling.learn(density, draws, 2), rng.normal(size=4)
+    assert rescaling.matrix @ precision @ rescaling.matrix == pytest.approx(np.eye(4), abs=0.05)
+    value, gradient = rescaling.wrap(density)(u)
+    assert value == density(rescaling.z(u))[0]
+    assert gradient == pytest.approx(
+        approx_fprime(u, lambda u: density(rescaling.z(u))[0]), abs=1e-5
+    )
+    assert Rescaling.learn(density, draws[:, :5], 2) is None
+
+
+def test_draws_that_follow_a_rescaling_have_the_same_distribution():
+    law = stats.gamma(3)  # z is its log, shifted and stretched, so the first scales are poor
+
+    def density(z):
+        x = 0.4 * z + 0.5
+        return float((3 * x - np.exp(x)).sum()), 0.4 * (3 - np.exp(x))
+
+    target = SimpleNamespace(
+        size=3, tune=100, rows=list("abc"), baselines=np.empty(0, int), ceiling=np.inf
+    )
+    target.has_rivals, target.has_long_tail = False, True
+    target.density, target.params = lambda cores: density, lambda z: np.exp(0.4 * z + 0.5)
+    target.check_integration, target.refined = lambda *_: Shift(0, 0, 0), lambda *_: None
+    run = sample(target, Options(None, None, None, None, None, 1, False))
+    assert stats.kstest(run.params[:, 300::2].ravel(), law.cdf).statistic < 0.04
+    lp = [density(z)[0] for z in run.chains.z[0]]
+    assert run.chains.statistics["lp"][0] == pytest.approx(lp)

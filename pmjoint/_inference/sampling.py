@@ -15,6 +15,7 @@ from . import nuts
 from .accuracy import TOLERANCE
 from .diagnostics import Diagnostics
 from .mode import LogDensity
+from .rescaling import Rescaling
 from .reweighting import FEWEST, reweighted
 from .shifts import FAR_OUT, Shift
 
@@ -196,7 +197,7 @@ class _Sampler[T: Target]:
                 self._say(f"Drawing {more:,} more in each chain, for a larger effective sample")
                 # More draws from the same posterior can only change a close call.
                 shift = shift if shift.both < TOLERANCE / 2 or shift is remedied else None
-                yield (run := self._run(run.chains.then(self._draw(more))))
+                yield (run := self._run(run.chains.then(self._draw(more, run))))
             else:
                 return
 
@@ -229,7 +230,8 @@ class _Sampler[T: Target]:
         count = run.chains.divergences
         self._say(f"Redrawing {lost:,} draws with shorter steps, after {count} divergence(s)")
         needed = lost if self.proposal is self.plan else max(lost, FEWEST)  # to judge weights by
-        return self._run(run.chains.mended(self._draw(-(-needed // self.options.chain_count))))
+        more = self._draw(-(-needed // self.options.chain_count), run)
+        return self._run(run.chains.mended(more))
 
     def _draws_lacking(self, run: Run[T]) -> int:
         options, plan = self.options, self.plan
@@ -254,14 +256,20 @@ class _Sampler[T: Target]:
         cores = self.options.threads
         return reweighted(chains, lambda z: self.plan.log_densities(z, cores), self.rng)
 
-    def _draw(self, draws: int) -> nuts.Chains:
-        """Return new draws of the plan."""
+    def _draw(self, draws: int, earlier: Run[T] | None = None) -> nuts.Chains:
+        """Return new draws of the plan. Short steps take their scales from an `earlier` run."""
         options, proposal = self.options, self.proposal
         count, cores, seed = options.chain_count, options.threads, int(self.rng.integers(2**63))
         # With fewer chains than cores, each gradient is spread over them instead.
         density = proposal.density(cores if count < cores else 1)
+        rescaling = None
+        if earlier and not self._settings.exact_normal:
+            rescaling = Rescaling.learn(proposal.density(1), earlier.chains.z, cores)
+        density = rescaling.wrap(density) if rescaling else density
         sizes, shown = (proposal.size, count, draws), options.progressbar
         chains = nuts.run(density, *sizes, self._settings, cores, seed, shown, proposal.ceiling)
+        if rescaling:
+            chains = replace(chains, z=rescaling.z(chains.z))
         if proposal is self.plan:
             return chains
         if chains.interrupted:  # and so never weighted
@@ -269,7 +277,7 @@ class _Sampler[T: Target]:
         if (weighted := self._reweighted(chains)) is not None:
             return weighted
         self.proposal = self.plan
-        return self._draw(draws)
+        return self._draw(draws, earlier)
 
     def _run(self, chains: nuts.Chains) -> Run[T]:
         if not chains.z.size:
