@@ -86,7 +86,7 @@ def fit_case(case, seed):
 
 
 def warm_up():
-    """Compile and import what either formulation needs, so that no study is charged for it."""
+    """Compile and import what any model needs, so that no study is charged for it."""
     visits, subjects = pj.datasets.pbc()
     study = pj.Study(
         visits, subjects, id="id", time="year", follow_up="years", status="status", censored="alive"
@@ -95,6 +95,8 @@ def warm_up():
     model = pj.JointModel(study, {"bili": "log(bili) ~ year"}, hazards)
     for formulation in ("marginal", "sampled"):
         model.fit(formulation, draws=100, random_seed=0, progressbar=False).summary()
+    robust = {"bili": pj.Marker("log(bili) ~ year", family="student_t")}
+    pj.JointModel(study, robust, hazards).maximize()
 
 
 def serve(connection):

@@ -3,8 +3,8 @@
     python benchmarks/hard.py [FOLDER]
 
 FOLDER holds the real studies, which are not ours to ship: scleroderma_visits.csv and
-scleroderma_subjects.csv (R's JMcmprsk), paquid.csv (lcmm), heart_valve.csv (joineRML), and
-nafld_visits.csv.gz and nafld_subjects.csv.gz (survival). Without it, only the others are timed.
+scleroderma_subjects.csv (R's JMcmprsk), paquid.csv (lcmm), and nafld_visits.csv.gz and
+nafld_subjects.csv.gz (survival). Without it, only the others are timed.
 """
 
 import sys
@@ -52,18 +52,6 @@ def nafld(folder):
     )
 
 
-def heart_valve(folder):
-    table = pd.read_csv(folder / "heart_valve.csv")
-    names = {"id": "num", "time": "time", "follow_up": "fuyrs", "status": "status"}
-    responses = {"y": "log(grad)", "mass": "log(lvmi)", "ef": "ef"}
-    links = " + ".join(f"value({name}) + slope({name})" for name in responses)
-    return pj.JointModel(
-        pj.Study(table, **names, censored=0),
-        {name: pj.Marker(f"{each} ~ time + sex + hs", "time") for name, each in responses.items()},
-        {"dead": pj.Hazard(f"age + {links}", status=1)},
-    )
-
-
 def far_origin(_):
     names = {"id": "id", "time": "year", "follow_up": "years", "status": "status"}
     return pj.JointModel(
@@ -86,8 +74,7 @@ def seconds(call, *arguments, **options):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]) if sys.argv[1:] else None
-    real = [scleroderma, paquid, nafld, heart_valve] if folder else []
-    studies = [far_origin, one_early_visit, *real]
+    studies = [far_origin, one_early_visit, *([scleroderma, paquid, nafld] if folder else [])]
     unit, rows = time_import(), {}
     far_origin(None).fit(progressbar=False)
     for study in studies:

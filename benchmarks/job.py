@@ -68,6 +68,7 @@ def waits(name, folder):
         "the same model on new data": wait(
             lambda: model.with_study(model.study.select(model.study.ids[20:]))
         ),
+        "the first Student-t marker or curve": wait(lambda: models.load("pbc_student", folder)),
     }
 
 

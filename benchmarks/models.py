@@ -205,8 +205,22 @@ def write(name: str, folder: Path) -> None:
     subjects.to_csv(folder / f"{data}_subjects.csv", index=False)
 
 
+def heart_valve(table: pd.DataFrame) -> pj.JointModel:
+    """Model joineRML's `heart.valve`, which is not ours to ship."""
+    names = {"id": "num", "time": "time", "follow_up": "fuyrs", "status": "status"}
+    responses = {"gradient": "log(grad)", "mass": "log(lvmi)", "ef": "ef"}
+    links = " + ".join(f"value({name}) + slope({name})" for name in responses)
+    return pj.JointModel(
+        pj.Study(table, **names, censored=0),
+        {name: pj.Marker(f"{each} ~ time + sex + hs", "time") for name, each in responses.items()},
+        {"dead": pj.Hazard(f"age + {links}", status=1)},
+    )
+
+
 def load(name: str, folder: Path) -> pj.JointModel:
     """Read a model's tables. "sim5000" has value(y), and "shared5000" has shared(y)."""
+    if name == "heart_valve":
+        return heart_valve(pd.read_csv(folder / "heart_valve_visits.csv"))
     data = "pbc" if name in PBC_MODELS else name
     visits, subjects = (
         pd.read_csv(folder / f"{data}_{table}.csv") for table in ("visits", "subjects")

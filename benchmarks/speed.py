@@ -1,10 +1,11 @@
 """Prints the speed tables, beside JMbayes2 and FastJM where R has them.
 
     python benchmarks/speed.py [fits] [shapes] [large] [calls] [waits] [--no-peers] [--openmp]
-                               [--model=pbc_value]
+                               [--model=pbc_value] [--heart-valve=FILE]
 
 Every figure comes from a fresh process. With the peers, the whole takes about half an hour.
 JMbayes2 gets one thread a chain, its best case. `--openmp` leaves it its default.
+FILE is joineRML's `heart.valve` as CSV, which adds a row to the shapes.
 """
 
 import json
@@ -74,9 +75,12 @@ def one_import():
     return statistics.median(run(*command)["seconds"] for _ in range(5))
 
 
+def option(name):
+    return [each.partition("=")[2] for each in sys.argv if each.startswith(f"--{name}=")]
+
+
 def chosen(names):
-    given = [each.removeprefix("--model=") for each in sys.argv if each.startswith("--model=")]
-    return given or names
+    return option("model") or names
 
 
 def over_seeds(figures, unit=1.0):
@@ -107,7 +111,9 @@ def in_imports(names, seeds):
 
 
 def shapes():
-    in_imports(SHAPES, lambda _: 3)
+    for path in (real := option("heart-valve")):
+        shutil.copy(path, FOLDER / "heart_valve_visits.csv")
+    in_imports(("heart_valve", *SHAPES) if real else SHAPES, lambda _: 3)
 
 
 def large():
@@ -137,7 +143,8 @@ if __name__ == "__main__":
     tables = {table.__name__: table for table in (fits, shapes, large, calls, waits)}
     with tempfile.TemporaryDirectory() as folder:
         FOLDER = Path(folder)
-        ours("maximize", "pbc_binary")  # fills the disk cache
+        for name in ("pbc_binary", "pbc_student"):
+            ours("maximize", name)  # fills the disk cache
         for table in [name for name in sys.argv[1:] if not name.startswith("-")] or tables:
             tables[table]()
             print()
