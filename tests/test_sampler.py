@@ -16,7 +16,7 @@ from pmjoint._inference.plan import Plan
 from pmjoint._inference.rescaling import Rescaling
 from pmjoint._inference.sampling import Options, sample
 from pmjoint._inference.shifts import Shift
-from pmjoint._inference.whitening import has_long_tail
+from pmjoint._inference.tails import has_long_tail
 
 from .studies import LINE, WEIBULL, simulated
 
@@ -38,9 +38,16 @@ def funnel(z):
     return -0.5 * float(z[0] ** 2 + precision * squares), gradient
 
 
-@pytest.mark.parametrize(("density", "is_long"), [(normal, False), (student, True), (funnel, True)])
-def test_long_steps_are_kept_from_long_tails_and_funnels(density, is_long):
-    assert has_long_tail(density, 10, 10) == is_long
+def ridge(z):
+    """All but normal along every axis, with a long tail along a diagonal."""
+    along = z.sum() / np.sqrt(len(z))
+    value, slope = student(np.array([along]))
+    return normal(z)[0] + along**2 / 2 + value, -z + (along + slope) / np.sqrt(len(z))
+
+
+@pytest.mark.parametrize("density", [normal, student, funnel, ridge])
+def test_long_steps_are_kept_from_long_tails_and_funnels(density):
+    assert has_long_tail(density, 10, 10) == (density is not normal)
 
 
 @pytest.mark.parametrize("chains", [2, 5])

@@ -20,7 +20,8 @@ from .mode import ROUGH, LogDensity
 from .shifts import FAR_OUT, MOST_CHECKED, Remedy, Shift, measure
 from .shortcut import NODES, SUBJECTS, TIMES, find_shortcut
 from .space import Space
-from .whitening import Whitening, has_long_tail
+from .tails import has_long_tail
+from .whitening import Whitening
 
 MAX_SAMPLED = 25_000  # subjects times effects, past which "auto" stays marginal
 # The nodes of a rule, and of its reference, past which sampling the effects is the faster.

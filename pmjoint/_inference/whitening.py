@@ -2,13 +2,10 @@
 
 import numpy as np
 
-from .._threads import spread
 from .._typing import Floats, Ints
 from .mode import LogDensity, Mode
 from .transforms import unwhiten
 
-_LEAST_FALL = 4.8  # where a normal falls by 8; it told apart twelve trial models
-_POINTS, _MOST_GAP = 16, 2.5  # the mean gap from a normal's gradient, along the worst axis
 _NO_GRADIENT = np.empty(0)
 
 
@@ -63,23 +60,3 @@ class Whitening:
             return value + log_jacobian, unwhiten(z, *fixed, gradient)[1]
 
         return whitened
-
-
-def has_long_tail(density: LogDensity, size: int, axes: int, cores: int = 1) -> bool:
-    """Say if the log density of z is too far from a normal's for long steps, along its first axes.
-
-    Either it falls too little 4 sds out along one, or it is a funnel, whose gradient at ordinary
-    points is far from a normal's.
-    """
-    ordinary = np.random.default_rng(0).standard_normal((_POINTS, size))
-    far = [z * np.eye(1, size, i)[0] for i in range(axes) for z in (4, -4)]
-
-    def evaluate(z: Floats) -> tuple[float, Floats]:
-        with np.errstate(all="ignore"):
-            return density(z)
-
-    gaps = np.array([each for _, each in spread(evaluate, ordinary, cores)]) + ordinary
-    if not np.abs(gaps[:, :axes]).mean(axis=0).max() < _MOST_GAP:
-        return True
-    peak = evaluate(np.zeros(size))[0]
-    return any(peak - value < _LEAST_FALL for value, _ in spread(evaluate, far, cores))

@@ -13,7 +13,8 @@ from pytensor.graph import graph_replace
 from .._errors import SpecificationError, few
 from .._inference.mode import LogDensity, Mode, find_mode
 from .._inference.shifts import Shift
-from .._inference.whitening import Whitening, has_long_tail
+from .._inference.tails import has_long_tail
+from .._inference.whitening import Whitening
 from .._progress import stage
 from .._typing import Bools, Floats, Ints, Tensor
 from .distributions import PartlyCentred
