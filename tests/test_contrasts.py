@@ -10,6 +10,7 @@ from scipy import integrate, special
 import pmjoint as pj
 from pmjoint._predict import competing as competing_risks
 from pmjoint._predict import landmarks
+from pmjoint._predict.regression import Regression
 
 from .histories import NAMES
 from .structures import CLASSES, GROUPS
@@ -255,6 +256,16 @@ def test_a_large_batch_has_the_limits_of_all_the_draws(marginal):
     assert errors.quantile(0.9).max() < 0.2  # 200 draws leave 0.4
     assert errors.max().max() < 1
     assert np.allclose(found.groupby(["id", "time"])["mean"].sum(), 1)
+
+
+def test_a_regression_follows_a_bend_to_the_limits():
+    draws = np.random.default_rng(0).normal(size=(2000, 8))
+    line = draws.sum(axis=1) / np.sqrt(8)
+    risks = -np.expm1(-np.exp(-1 + 0.5 * line[:, None] + [0.045, -0.02] * line[:, None] ** 2))
+    regression = Regression(draws)
+    found = regression.summarise(risks[regression.chosen], 0.95, False)
+    expected = np.quantile(risks, [0.025, 0.975], axis=0)
+    assert np.array([found["lower"], found["upper"]]) == pytest.approx(expected, abs=0.01)
 
 
 def test_the_time_axis_has_the_name_of_the_clock(marginal):

@@ -11,7 +11,6 @@ from .._typing import Floats, Ints
 
 _DRAWS_A_PARAMETER, _LEAST_DRAWS = 2, 30  # these are added
 _FLOOR = 1e-6  # below which a result is mostly the error of its integral
-_UNEXPLAINED = 0.02  # of the variance, past which the limits were no better than from 200 draws
 _NARROW = 1e-4  # an interval that is within the error of the integrals
 _AT_ONCE = 128  # results, whose draws then stay in the cache
 
@@ -70,7 +69,7 @@ class Regression:
     def summarise(self, values: Floats, ci_prob: float, is_count: bool) -> dict[str, Any]:
         """As `table.summarise` at every draw, for probabilities or counts at the chosen ones.
 
-        `is_off` marks the results that are too far from linear.
+        `unexplained` is the share of each result's variance that is not linear.
         """
         values = values.reshape(len(values), -1)
         options = _on_scales(values, is_count)
@@ -80,12 +79,30 @@ class Regression:
         left, whole = (np.einsum("sdr,sdr->sr", each, each) for each in (residuals, options))
         unexplained = left / (whole + 1e-10)
         best, result = unexplained.argmin(axis=0), np.arange(values.shape[1])
-        limits = self._limits(slopes[best, :, result], residuals[best, :, result], ci_prob)
+        fitted, slopes, residuals = (
+            np.where(best, each[-1], each[0]) for each in (options - residuals, slopes, residuals)
+        )
+        limits = self._bent_limits(fitted, slopes, residuals, ci_prob)
         limits = _off_scale(limits + centres[best, result], best, is_count)
         lower, upper = np.where(np.ptp(values, axis=0) > 0, limits, values[0])
-        is_off = (unexplained.min(axis=0) > _UNEXPLAINED) & (upper - lower > _NARROW)
         # One weighting for all results keeps their sums, and their order in time.
-        return {"mean": self._weights @ values, "lower": lower, "upper": upper, "is_off": is_off}
+        return {
+            "mean": self._weights @ values,
+            "lower": lower,
+            "upper": upper,
+            "unexplained": unexplained.min(axis=0) * (upper - lower > _NARROW),
+        }
+
+    def _bent_limits(
+        self, fitted: Floats, slopes: Floats, residuals: Floats, ci_prob: float
+    ) -> Floats:
+        """Add the square of each centred fit to its regression, as a bend moves both limits."""
+        variance = np.mean(fitted**2, axis=0) + 1e-20
+        their_slopes, theirs = self._fit(fitted**2 / variance - 1)
+        bend = np.sum(residuals * theirs, axis=0) / (np.sum(theirs**2, axis=0) + 1e-10)
+        slopes, residuals = slopes - bend * their_slopes, residuals - bend * theirs
+        limits = self._limits(slopes.T.copy(), residuals.T.copy(), ci_prob)
+        return np.sort(limits + bend * (limits**2 / variance - 1), axis=0)
 
     def _limits(self, slopes: Floats, residuals: Floats, ci_prob: float) -> Floats:
         """Return the limits (2, results), with each result's residuals repeated over the draws."""

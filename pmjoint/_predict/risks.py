@@ -19,7 +19,9 @@ from .._typing import Floats, Ints
 from . import competing, histories, landmarks
 from .regression import Regression
 
-DRAWS, _FEW_DRAWS = 2000, 200
+DRAWS, _SOME_DRAWS, _FEW_DRAWS = 2000, 500, 200
+# The share of variance that a regression leaves, at which its limits are as good as those draws'.
+_AS_SOME_DRAWS, _AS_FEW_DRAWS = 0.02, 0.04
 _MOST_SIMPLE, _MOST_OTHER = 500, 10  # subjects who are evaluated at every draw
 _MOST_IN_A_RUN = 256  # subjects with event histories, whose rows are many
 
@@ -115,12 +117,14 @@ def _regressed(
 
     parts = forecast(records, draws[regression.chosen], times, what, reduce)
     frame = pd.concat(parts, ignore_index=True)
-    is_off = frame.pop("is_off").to_numpy().reshape(len(times), -1)
-    if len(off := np.flatnonzero(is_off.any(axis=1))):
-        count = max(len(draws) * _most_subjects(records.design) // len(off), _FEW_DRAWS)
-        rows = np.repeat(is_off.any(axis=1), is_off.shape[1])
-        again = _summaries(records, thinned(draws, count), times, what, ci_prob, off)
-        frame.loc[rows] = again.to_numpy()
+    unexplained = frame.pop("unexplained").to_numpy().reshape(len(times), -1).max(axis=1)
+    affordable, is_off = len(draws) * _most_subjects(records.design), unexplained > _AS_FEW_DRAWS
+    if (unexplained > _AS_SOME_DRAWS).sum() * _SOME_DRAWS <= affordable:
+        is_off = unexplained > _AS_SOME_DRAWS
+    if len(off := np.flatnonzero(is_off)):
+        chosen = thinned(draws, max(affordable // len(off), _FEW_DRAWS))
+        again = _summaries(records, chosen, times, what, ci_prob, off)
+        frame.loc[np.repeat(is_off, len(frame) // len(times))] = again.to_numpy()
     return frame
 
 
