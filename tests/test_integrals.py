@@ -1,11 +1,14 @@
 """Integrals are checked wherever they are used, and every check can fail."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import integrate, special, stats
 
 import pmjoint as pj
+from pmjoint._inference.pointwise import refine
 
 from .studies import QUIET, SIMULATED, fixed
 
@@ -197,3 +200,15 @@ def test_the_mean_of_a_probability_over_wide_effects():
     exact = integrate.quad(lambda z: stats.norm.pdf(z) * special.expit(7 * z - 3), -9, 9)[0]
     found = fixed(model, params).population_marker(times=0)["mean"].item()
     assert found == pytest.approx(exact, abs=5e-4)
+
+
+def test_the_finest_rule_over_the_effects_is_checked_over_time_too():
+    def evaluate(subjects, rule):
+        return np.full((len(subjects), 1), 0.1 / rule.nodes + 1 / rule.time_nodes**2)
+
+    def finer(rule):
+        return replace(rule, nodes=2 * rule.nodes) if rule.nodes < 20 else None
+
+    first = pj.GaussHermite(5, time_nodes=8)
+    ((_, rule),) = refine(1, first, evaluate, 1e-3, finer, "risk", np.arange(1))
+    assert rule == pj.GaussHermite(20, time_nodes=32)

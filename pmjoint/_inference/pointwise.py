@@ -65,14 +65,17 @@ def refine(
             if not is_off.any():
                 continue
             is_open[chosen[is_off]], off = False, subjects[chosen[is_off]]
-            can_go_on = finer_in_time if better.time_nodes != rule.time_nodes else finer
-            if can_go_on(better) is not None and np.isfinite(error).all():
+            is_in_time, is_finite = better.time_nodes != rule.time_nodes, np.isfinite(error).all()
+            is_last = (finer_in_time if is_in_time else finer)(better) is None
+            if is_last or not is_finite:
+                # The last rule is finer than the one that failed, so its own error is smaller.
+                far = ~(error <= 10 * tolerance)
+                unsettled |= dict(zip(subjects[chosen[far]], error[far], strict=True))
+            # The last rule over the effects has yet to be checked over time.
+            if is_finite and not (is_last and is_in_time):
                 pending.append((off, better, checked[is_off]))
-                continue
-            # The last rule is finer than the one that failed, so its own error is smaller.
-            far = ~(error <= 10 * tolerance)
-            unsettled |= dict(zip(subjects[chosen[far]], error[far], strict=True))
-            yield off, better
+            else:
+                yield off, better
         if is_open.any():
             yield subjects[is_open], rule
     if unsettled and what:

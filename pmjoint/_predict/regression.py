@@ -12,7 +12,7 @@ from .._typing import Floats, Ints
 _DRAWS_A_PARAMETER, _LEAST_DRAWS = 2, 30  # these are added
 _FLOOR = 1e-6  # below which a result is mostly the error of its integral
 _NARROW = 1e-4  # an interval that is within the error of the integrals
-_AT_ONCE = 128  # results, whose draws then stay in the cache
+_SUMMARISED, _AT_ONCE = 2048, 128  # results, whose chosen draws or all then stay in the cache
 
 
 def _on_scales(values: Floats, is_count: bool) -> Any:
@@ -72,6 +72,13 @@ class Regression:
         `unexplained` is the share of each result's variance that is not linear.
         """
         values = values.reshape(len(values), -1)
+        parts = [
+            self._summarise(values[:, start : start + _SUMMARISED], ci_prob, is_count)
+            for start in range(0, values.shape[1], _SUMMARISED)
+        ]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _summarise(self, values: Floats, ci_prob: float, is_count: bool) -> dict[str, Any]:
         options = _on_scales(values, is_count)
         centres = options.mean(axis=1)
         options -= centres[:, None]
