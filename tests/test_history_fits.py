@@ -109,7 +109,7 @@ def test_residuals_are_counts_less_cumulative_hazards():
     stays = (events["resume"] - events["t"]).groupby(events["id"]).agg(["size", "sum"])
     expected = stays.sum(axis=1).reindex(subjects["id"], fill_value=0) - subjects["end"]
     assert found.tolist() == pytest.approx(expected.tolist())
-    assert model._design.causes["flare"].stay == pytest.approx(0.3, rel=0.15)
+    assert model._design.causes["flare"].stays.mean == pytest.approx(0.3, rel=0.15)
 
 
 def test_cox_snell_residuals_of_the_gaps_are_unit_exponential(flares):

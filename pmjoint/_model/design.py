@@ -34,6 +34,7 @@ from .classes import Membership, even_classes, learn_membership
 from .clock import Clock
 from .coefficients import Sources, has_frailty
 from .courses import Courses
+from .covariates import ColumnSummary
 from .effects.base import Effects
 from .effects.extended import ExtendedEffects
 from .effects.kinds import create_effects
@@ -49,6 +50,7 @@ from .predictor import Predictor
 from .rows import Rows, Term
 from .scales import FRAILTY_SCALES, EffectScales
 from .specification import Specification
+from .stays import StayLengths
 from .trajectory import Trajectory
 
 MAX_EFFECTS, MAX_PARAMETERS = 30, 1_000
@@ -111,6 +113,7 @@ class Design:
         state["clocks"] = sorted(
             {name for f in design.predictors for name in find_clocks(f, cohort)}
         )
+        state["columns"] = design.summarise_columns(cohort, outcomes)
         return design
 
     def _refuse_outcomes_as_covariates(self) -> None:
@@ -266,12 +269,31 @@ class Design:
         """The kinds of transition that are found only at visits."""
         return self.state.get("hidden", [])
 
+    @cached_property
+    def stay_lengths(self) -> dict[int, StayLengths]:
+        """Their distribution, for each kind of event that begins a stay."""
+        causes = zip(self.graph.kind.tolist(), self.causes.values(), strict=True)
+        return {kind: cause.stays for kind, cause in causes if cause.stays.mean > 0}
+
     @property
-    def stays(self) -> Floats:
-        """The mean stay after each kind of event, with the unknown one last."""
-        stays = np.zeros(len(self.graph.statuses) + 1)
-        stays[self.graph.kind] = [cause.stay for cause in self.causes.values()]
-        return stays
+    def begins_stay(self) -> Bools:
+        """Mark the kinds of event that begin a stay, with the unknown one last."""
+        return np.isin(np.arange(len(self.graph.statuses) + 1), list(self.stay_lengths))
+
+    @property
+    def column_summary(self) -> ColumnSummary:
+        return ColumnSummary(**self.state["columns"])
+
+    def summarise_columns(self, cohort: Cohort, outcomes: Outcomes) -> dict[str, Any]:
+        """Learn the `column_summary` from the study that this design was learned from."""
+        measured = [
+            name
+            for marker in self.markers.values()
+            for name in marker.response.columns
+            if not (marker.categories or marker.response.state["levels"].get(name))
+        ]
+        summary = ColumnSummary.learn(cohort, outcomes, self.graph, self.predictors, measured)
+        return summary._asdict()
 
     def outcomes(
         self, cohort: Cohort, entry: Floats, end: Floats, values: Mapping[str, Values]
@@ -279,7 +301,7 @@ class Design:
         """Read what happened to a cohort until `end`. `values` are its markers'."""
         graph, specs = self.graph, self.specification.hazards
         visits = {graph.kind_of(k): values[h.visits][:2] for k, h in specs.items() if h.visits}
-        stays = None if cohort.landmark is None else self.stays
+        stays = None if cohort.landmark is None else self.begins_stay
         outcomes = read_outcomes(cohort, graph, entry, end, visits, stays)
         self.refuse_unknown_origins(cohort, outcomes)
         if self.hidden:

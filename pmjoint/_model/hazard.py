@@ -34,6 +34,7 @@ from .hazard_scales import ASSOCIATION_SDS
 from .predictor import Predictor
 from .program import Program, Value
 from .rows import Curve, Rows, Term
+from .stays import StayLengths
 
 _BETWEEN_GROUPS = 0.4  # a large sd of log hazards, so that its prior is half-normal with sd 1
 
@@ -131,9 +132,9 @@ class HazardModel:
         return [source.link for source in self.sources if source.effect is None]
 
     @property
-    def stay(self) -> float:
-        """The mean length of the pause that follows its event."""
-        return self.state.get("stay", 0.0)
+    def stays(self) -> StayLengths:
+        """The lengths of the pauses that follow its events."""
+        return StayLengths(**self.state["stays"])
 
     def strata_at(self, cohort: Cohort, subject: Ints, time: Floats) -> Floats:
         """Mark each row's stratum, shape (rows, strata)."""

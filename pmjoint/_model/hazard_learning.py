@@ -17,7 +17,7 @@ from .._formula.time_checks import refuse_single_moments
 from .._ragged import sort_keys
 from .._spec.hazard import Hazard
 from .._terms.baselines import BASELINES, Baseline
-from .._typing import Bools, Floats, Ints
+from .._typing import Floats, Ints
 from .clock import Clock
 from .coefficients import Sources, curved_factors, read_coefficients, special_functions
 from .courses import Courses
@@ -26,6 +26,7 @@ from .graph import STUDY_CLOCK, Graph
 from .groups import learn_groups
 from .hazard import create_baseline, hazard_formulas
 from .hazard_scales import SAMPLES, HazardScales, Plausible, plausible_values
+from .stays import StayLengths
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +97,7 @@ class HazardLearner:
             "log_rate": float(np.log(max(int(is_own.sum()), 0.5) / exposure)),
             "count": int(is_own.sum()),
             "groups": learn_groups(str(spec.formula), cohort),
-            "stay": self._mean_stay(k),
+            "stays": self._stays(k)._asdict(),
             "problems": [f"In hazard {name!r}, {problem}." for problem in problems + redundant],
         }
 
@@ -189,13 +190,18 @@ class HazardLearner:
             "ties": _heavy_ties(time[is_own & is_exact]),
         }
 
-    def _mean_stay(self, k: int) -> float:
-        """Estimate it as for an exponential length. A stay may outlast follow-up."""
+    def _stays(self, k: int) -> StayLengths:
+        """Learn how long the stays after this hazard's events last. One may outlast follow-up."""
         kind, events, end = self.graph.kind[k], self.outcomes.events, self.outcomes.end
         stays = self.outcomes.pauses.where(self.outcomes.pauses.kind == kind)
-        is_open: Bools = stays.stop >= end[stays.subject]
-        total = (np.minimum(stays.stop, end[stays.subject]) - stays.start).sum()
-        return float(total / max((events.kind == kind).sum() - is_open.sum(), 1))
+        lengths = np.minimum(stays.stop, end[stays.subject]) - stays.start
+        # An event at the end of follow-up shows nothing of the stay that it may have begun.
+        is_followed = (events.kind == kind) & (events.time < end[events.subject])
+        without = max(int(is_followed.sum() - (lengths > 0).sum()), 0)
+        has_ended = (stays.stop < end[stays.subject])[lengths > 0]
+        return StayLengths.learn(
+            np.r_[lengths[lengths > 0], np.zeros(without)], np.r_[has_ended, np.ones(without, bool)]
+        )
 
 
 def _heavy_ties(times: Floats) -> int:

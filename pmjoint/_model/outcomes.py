@@ -13,7 +13,7 @@ from .._data.outcomes import Events, Outcomes, Pauses
 from .._data.outside import is_late
 from .._errors import SpecificationError, few
 from .._ragged import sort_keys, split_keys
-from .._typing import Floats, Ints
+from .._typing import Bools, Floats, Ints
 from .courses import states_before
 from .graph import Graph
 
@@ -28,11 +28,11 @@ def read_outcomes(
     entry: Floats,
     end: Floats,
     visits: Mapping[int, Measured],
-    stays: Floats | None = None,
+    stays: Bools | None = None,
 ) -> Outcomes:
     """Read what happened until `end`. `visits` give the events of the kinds that are visits.
 
-    At a landmark, `stays` has each kind's mean stay, and a stay with no end still goes on.
+    At a landmark, `stays` marks the kinds that begin a stay, and one with no end still goes on.
     """
     if not graph.hazards:
         return Outcomes.uneventful(entry, end)
@@ -48,7 +48,7 @@ def read_outcomes(
     resume = listed.resume
     if stays is not None and cohort.names.resume is not None:
         has_table = cohort.events is not None
-        resume = np.where(np.isnan(resume) & (stays[kind] > 0) & has_table, np.inf, resume)
+        resume = np.where(np.isnan(resume) & stays[kind] & has_table, np.inf, resume)
     pauses = _pauses(cohort, graph, listed._replace(resume=resume), kind, end)
     cause = np.full(len(end), -1)
     ends = graph.is_absorbing[kind] & listed.is_last

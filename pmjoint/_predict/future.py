@@ -83,7 +83,7 @@ class Future:
         shares = lengths * cells / (span[:, None] + 1e-300)
         self._widths = np.stack([lengths + 1e-300, shares], axis=2)
         graph = self._design.graph
-        repeats = (graph.is_recurrent & (self._design.stays[:-1] == 0))[graph.kind]
+        repeats = (graph.is_recurrent & (_means(self._design)[:-1] == 0))[graph.kind]
         restarted = [
             (r.hazard, repeats[r.hazard]) if r.is_restarted else (-1, 0) for r in chain.rates
         ]
@@ -113,7 +113,7 @@ class Future:
         added = np.reshape([rate.added for rate in rates], (len(rates), len(rates[0].added)))
         if k == RESUME:
             step = np.arange(len(start))
-            weight = ((end - start) / design.stays[added]).ravel()
+            weight = ((end - start) / _means(design)[added]).ravel()
             rows = Rows(slots.EXPOSURE, step, ())
         else:
             risk_set, unit = design.graph.risk_set(k), np.arange(len(start)) // steps
@@ -231,3 +231,9 @@ class Future:
             states,
         )
         return Result(np.cumsum(events, axis=1), states)
+
+
+def _means(design):  # type: ignore[no-untyped-def]
+    means = np.zeros(len(design.begins_stay))
+    means[list(design.stay_lengths)] = [each.mean for each in design.stay_lengths.values()]
+    return means

@@ -42,9 +42,9 @@ def columns(design: Design, what: str) -> dict[str, _Column]:
         raise SpecificationError("The model has no hazards, so it can predict only its markers.")
 
     def column(k: int, stops: frozenset[int]) -> _Column:
-        return _Column(needed_hazards(graph, design.stays, {k}), stops, k)
+        return _Column(needed_hazards(graph, _means(design), {k}), stops, k)
 
-    transitions, paths = needed_hazards(graph, design.stays, set()), graph.reachable()
+    transitions, paths = needed_hazards(graph, _means(design), set()), graph.reachable()
     if what == "state":
         return {name: _Column(transitions, none, state=s) for s, name in graph.states.items()}
     is_recurrent, found = graph.is_recurrent[graph.kind], {}
@@ -72,7 +72,7 @@ def forecaster(
 
     @cache
     def chain(hazards: frozenset[int], stops: frozenset[int], cells: int, most: int) -> Chain:
-        return Chain(design.graph, design.stays, hazards, stops, cells, most)
+        return Chain(design.graph, _means(design), hazards, stops, cells, most)
 
     def prepare(subjects: Ints, cells: int) -> Evaluate:
         past = Past(records, subjects, times[:, -1], max(_PAST_NODES, cells // 2))
@@ -117,3 +117,9 @@ def _in_bounds(found: Floats, wanted: list[_Column], what: str) -> Floats:
         keep_order = np.minimum if column.hazard is None else np.maximum
         found[:, :, j] = keep_order.accumulate(found[:, :, j], axis=-1)
     return found if what == "count" else np.minimum(found, 1)
+
+
+def _means(design):  # type: ignore[no-untyped-def]
+    means = np.zeros(len(design.begins_stay))
+    means[list(design.stay_lengths)] = [each.mean for each in design.stay_lengths.values()]
+    return means

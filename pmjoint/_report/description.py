@@ -36,7 +36,7 @@ def describe_model(model: BoundModel) -> str:
         options += [f"visits of {cause.spec.visits}"] * bool(cause.spec.visits)
         options += [f"after {few(cause.spec.after)}"] if cause.spec.after else []
         options += ["found at visits"] * (design.graph.kind_of(name) in design.hidden)
-        options += [f"stays of {cause.stay:.3g} on average"] * bool(cause.stay)
+        options += [f"stays of {cause.stays.mean:.3g} on average"] * bool(cause.stays.mean)
         baseline = "; ".join([*options, baseline])
         if knots := cause.baseline.knots:
             baseline += f", knots at {', '.join(f'{knot:.3g}' for knot in knots)}"

@@ -124,7 +124,7 @@ class EventSimulator:
         graph, planned, stays, values = (
             self._graph,
             self._planned,
-            self._design.stays,
+            self._design.stay_lengths,
             factors(params),
         )
         now = Situation._make(each.copy() for each in self._start)
@@ -163,9 +163,10 @@ class EventSimulator:
             now.counts[going, kind] += 1
             now.origins[going, 1 + kind] = when
             now.state[going[moves]], now.origins[going[moves], 0] = 1 + kind[moves], when[moves]
-            if (stay := stays[kind] > 0).any():
-                over = when[stay] + rng.exponential(stays[kind[stay]])
-                resume[going[stay]] = now.origins[going[stay], 1 + kind[stay]] = over
+            for each, lengths in stays.items():
+                stay = kind == each
+                over = when[stay] + lengths.draw(rng, stay.sum())
+                resume[going[stay]] = now.origins[going[stay], 1 + each] = over
                 pauses.append(Pauses(going[stay], when[stay], over, kind[stay]))
             ends = graph.is_absorbing[kind]
             end[going[ends]], cause[going[ends]] = when[ends], kind[ends]

@@ -22,7 +22,7 @@ from .._spec.hazard import Hazard
 from .._spec.marker import Marker
 from .._spec.prior import Prior
 from . import encoding
-from .migration import FORMAT, upgrade
+from .migration import FORMAT, complete, upgrade
 from .privacy import refuse_identifiers
 
 _TABLES = ("study_visits", "study_subjects", "study_events")
@@ -194,4 +194,6 @@ def _read_model(tree: xr.DataTree, version: int) -> BoundModel:
         key: Prior(p["distribution"], **p["arguments"]) if isinstance(p, dict) else p
         for key, p in fields["priors"].items()
     }
-    return BoundModel(study, Design.create(names, fields["learned"], specification), priors)
+    model = BoundModel(study, Design.create(names, fields["learned"], specification), priors)
+    complete(version, model)
+    return model

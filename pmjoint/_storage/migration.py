@@ -5,16 +5,35 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from .._inference.bound import BoundModel
+from .._model.covariates import ColumnSummary
 from .._model.scales import Scales
+from .._model.stays import StayLengths
 from .format1 import upgrade_formula
 
-FORMAT = 2
+FORMAT = 3
 
 
 def upgrade(version: int, fields: dict[str, Any], tree: xr.DataTree) -> None:
     """Change the model's JSON `fields`, and the tree's attributes, in place."""
     if version == 1:
         _from_format_1(fields, tree)
+    if version <= 2:
+        _from_format_2(fields)
+
+
+def complete(version: int, model: BoundModel) -> None:
+    """Learn from the saved study, if there is one, what an earlier format did not hold."""
+    if version <= 2 and model.has_study:
+        cohort, outcomes = model.records.cohort, model.records.outcomes
+        model.design.state["columns"] = model.design.summarise_columns(cohort, outcomes)
+
+
+def _from_format_2(fields: dict[str, Any]) -> None:
+    learned = fields["learned"]
+    learned["columns"] = ColumnSummary({}, {})._asdict()
+    for cause in learned["causes"].values():
+        cause["stays"] = StayLengths.exponential(cause.pop("stay", 0.0))._asdict()
 
 
 def _from_format_1(fields: dict[str, Any], tree: xr.DataTree) -> None:
