@@ -14,6 +14,7 @@ from ._errors import ConvergenceWarning, DataError, SpecificationError
 from ._inference.maximum import MaximumLikelihood
 from ._quadrature.rules import GaussHermite, MonteCarlo, QuasiMonteCarlo
 from ._report.table import Table
+from ._spec.assume import Assume
 from ._spec.effects import Discrete, LatentClasses
 from ._spec.hazard import Hazard
 from ._spec.marker import Marker
@@ -22,6 +23,7 @@ from ._spec.prior import Prior
 __version__ = "0.2.0"
 
 __all__ = [
+    "Assume",
     "Combination",
     "Comparison",
     "ConvergenceWarning",

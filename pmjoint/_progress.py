@@ -2,9 +2,10 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from ._threads import one_blas_thread
 
@@ -57,3 +58,21 @@ def stage(doing: str, at_once: bool = False) -> None:
     wait.stage = doing
     if at_once or wait.is_long:
         wait.say()
+
+
+@contextmanager
+def progress_bar(total: int, unit: str) -> Iterator[Callable[[int], Any]]:
+    """Yield a function that counts work as done. A bar shows the count once the wait is long."""
+    from tqdm import tqdm
+
+    wait = _current.get()
+    doing = wait and wait.stage
+    is_quiet = not logger.isEnabledFor(logging.WARNING)
+    with tqdm(total=total, desc=doing, unit=f" {unit}", delay=PATIENCE, disable=is_quiet) as bar:
+        lock = threading.Lock()
+
+        def advance(done: int) -> None:
+            with lock:
+                bar.update(done)
+
+        yield advance

@@ -8,9 +8,6 @@ import pytest
 from scipy import integrate, special
 
 import pmjoint as pj
-from pmjoint._predict import competing as competing_risks
-from pmjoint._predict import landmarks
-from pmjoint._predict.regression import Regression
 
 from .histories import NAMES
 from .structures import CLASSES, GROUPS
@@ -41,7 +38,7 @@ def by_brute_force(w, in_hazards, in_marker, landmark, time):
     keys = [(quantity, name) for quantity in ("risk", "rmst") for name in ("a", "event-free")]
     means = dict(zip(keys, np.mean(found, axis=0), strict=True))
     means["marker", "y"] = 1 - 0.3 * in_marker + 0.2 * time
-    return pd.Series(means | {("marker among survivors", "y"): np.divide(*np.sum(alive, axis=0))})
+    return pd.Series(means | {("marker among event-free", "y"): np.divide(*np.sum(alive, axis=0))})
 
 
 @pytest.fixture(scope="module")
@@ -72,14 +69,14 @@ def test_contrasts_and_their_parts_match_brute_force(known, landmark):
         assert found.tolist() == pytest.approx(expected.tolist()[:4], abs=0.002)
 
 
-def test_the_regression_gives_each_draws_own_contrast(marginal):
+def test_a_few_weighted_subjects_give_each_draws_own_contrast(marginal):
     subjects = marginal.model.study.subjects[:60]
     draws = marginal.contrast(ARMS, times=6, subjects=subjects, return_draws=True)
     for i in (1, 777, 1500):
         params = dict(zip(marginal.model.parameters, marginal._draws(2000)[i], strict=True))
         own = fixed(marginal.model, params).contrast(ARMS, times=6, subjects=subjects)["mean"]
         errors = abs(draws[i] - own.to_numpy()) / (draws.std("draw") + 1e-9)
-        assert errors.max() < 0.15
+        assert errors.max() < 0.06
 
 
 def test_states_and_counts_have_their_closed_forms():
@@ -220,52 +217,20 @@ def test_thousands_of_distinct_subjects_are_all_averaged():
     hazards = {"a": pj.Hazard("x + v + w", "constant")}
     fit = pj.JointModel(pj.Study(None, table, **NAMES), {}, hazards).fit(**QUIET)
     people = pd.DataFrame(rng.normal(0, 8, (3000, 2)), columns=["v", "w"])
-    found = fit.contrast({"x": [0, 1]}, times=3, subjects=people, kind="levels", return_draws=True)
+    found = fit.contrast(
+        {"x": [0, 1]},
+        times=3,
+        subjects=people,
+        kind="levels",
+        return_draws=True,
+        assume=pj.Assume(outside_range=True),
+    )
     draws = az.extract(fit.idata, var_names=["a_coef", "a_log_rate"], random_seed=0)
     logs = people.to_numpy() @ draws["a_coef"][1:].to_numpy() + draws["a_log_rate"].to_numpy()
     expected, ends = -np.expm1(-3 * np.exp(logs)).mean(axis=0), [0.025, 0.5, 0.975]
     assert np.quantile(found[:, 0], ends) == pytest.approx(
-        np.quantile(expected, ends), abs=0.25 * expected.std()
+        np.quantile(expected, ends), abs=0.04 * expected.std()
     )
-
-
-def test_the_spread_of_a_steep_risk_is_that_of_each_draw_alone(marginal):
-    # One value and twelve years ahead: two coarse rules agree at some draws, and both are wrong.
-    visits, subjects = (table[table["id"].isin([103, 178, 284])] for table in pj.datasets.pbc())
-    records = landmarks.read_landmark_data(
-        marginal.model._design, visits, subjects.drop(columns="status"), 2
-    )
-    times = np.full((3, 1), 14.0)
-    for draws in marginal._posterior.draws(2000).reshape(10, 200, -1):
-        found = competing_risks.forecaster(records, draws, times, False)(np.arange(3))[:, :, :2]
-        fine = competing_risks._Forecast(records, np.arange(3), times, 30)
-        exact = fine.risks(draws, pj.GaussHermite((41, 25)))
-        assert found.sum(axis=2).std(axis=0) == pytest.approx(
-            exact.sum(axis=2).std(axis=0), rel=0.05
-        )
-
-
-def test_a_large_batch_has_the_limits_of_all_the_draws(marginal):
-    visits, subjects = (pd.concat([t, t.assign(id=-t["id"])]) for t in pj.datasets.pbc())
-    asked = {"subjects": subjects.drop(columns="status"), "landmark": 2, "times": [2, 3, 8, 14]}
-    found, exact = (marginal.predict_risk(visits, **asked, draws=n) for n in (None, 2000))
-    sd = (exact["upper"] - exact["lower"]) / 4 + 0.003  # the error of the integrals at each draw
-    errors = (found[["mean", "lower", "upper"]] - exact[["mean", "lower", "upper"]]).abs()
-    errors = errors.div(sd, axis=0)
-    assert errors["mean"].max() < 0.2
-    assert errors.quantile(0.9).max() < 0.2  # 200 draws leave 0.4
-    assert errors.max().max() < 1
-    assert np.allclose(found.groupby(["id", "time"])["mean"].sum(), 1)
-
-
-def test_a_regression_follows_a_bend_to_the_limits():
-    draws = np.random.default_rng(0).normal(size=(2000, 8))
-    line = draws.sum(axis=1) / np.sqrt(8)
-    risks = -np.expm1(-np.exp(-1 + 0.5 * line[:, None] + [0.045, -0.02] * line[:, None] ** 2))
-    regression = Regression(draws)
-    found = regression.summarise(risks[regression.chosen], 0.95, False)
-    expected = np.quantile(risks, [0.025, 0.975], axis=0)
-    assert np.array([found["lower"], found["upper"]]) == pytest.approx(expected, abs=0.01)
 
 
 def test_the_time_axis_has_the_name_of_the_clock(marginal):

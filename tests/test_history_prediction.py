@@ -6,6 +6,7 @@ import pytest
 from scipy.linalg import expm
 
 import pmjoint as pj
+from pmjoint._model.stays import StayLengths
 
 from .histories import NAMES, WORLDS
 from .studies import QUIET, fixed
@@ -18,7 +19,8 @@ def compare(world, paths, seed=0):
     (visits, subjects, events), landmark = world.tables(40, 3), LANDMARK
     model = world.model(visits, subjects, events, **{"resume": "resume"} if world.stay else {})
     if world.stay:
-        model._design.causes["flare"].state["stay"], landmark = world.stay, 0.0
+        stays = StayLengths.exponential(world.stay)._asdict()
+        model._design.causes["flare"].state["stays"], landmark = stays, 0.0
     fit, alive = fixed(model, world.truth), subjects[subjects["end"] > landmark]
     so_far = events.loc[events["t"] < landmark, "id"].value_counts()
     (s,) = alive.iloc[[so_far.reindex(alive["id"]).fillna(0).argmax()]].itertuples()
@@ -111,7 +113,7 @@ def fitted():
     return world.model(*tables).fit(**QUIET), tables
 
 
-def test_each_draws_cheap_rule_is_corrected_to_its_own_exact_result(fitted):
+def test_each_draw_gives_its_own_exact_result(fitted):
     fit, (visits, subjects, events) = fitted
     visits, subjects, events = (t[t["id"] < 3] for t in (visits, subjects[["id", "x"]], events))
     question = {"events": events, "landmark": 1, "times": [2, 7], "return_draws": True}

@@ -13,6 +13,7 @@ from .studies import LINE, QUIET, SIMULATED, TRUTH, WEIBULL, by_hand, fixed, pbc
 VISITS, SUBJECTS = pj.datasets.pbc()
 ALIVE = SUBJECTS[SUBJECTS["years"] > 4].drop(columns=["years", "status"])
 THEIRS = VISITS[VISITS["id"].isin(ALIVE["id"])]
+FAR = {"assume": pj.Assume(trajectories="continue")}
 
 
 def posterior_grid(case, s, landmark):
@@ -155,7 +156,7 @@ def test_alone_in_a_batch_or_reordered(marginal, method):
 
 def test_risks_start_at_zero_and_rise_far_into_the_future(marginal):
     risks = marginal.predict_risk(
-        THEIRS, ALIVE, landmark=4, times=[4, 5, 10, 14, 20, 50], draws=10, return_draws=True
+        THEIRS, ALIVE, landmark=4, times=[4, 5, 10, 14, 20, 50], draws=10, return_draws=True, **FAR
     )
     assert (risks.sel(cause=["dead", "transplanted"]).diff("time") >= 0).all()
     assert (risks.sel(cause="event-free", time=4) == 1).all()
@@ -176,9 +177,15 @@ def test_risks_far_into_the_future_match_a_closed_form():
         assert risks["mean"][risks["cause"] == cause].tolist() == pytest.approx(expected, abs=0.002)
 
 
-def test_a_risk_that_no_rule_settles_says_so(marginal):
+def test_a_risk_that_no_rule_settles_says_so():
+    # With this association the risk is a step in b, and lands between any rule's nodes.
+    study = pj.Study(cases.VISITS, cases.SUBJECTS, **cases.STUDY)
+    hazards = {"a": pj.Hazard("shared(y)", "constant", ["a", "b"])}
+    params = {"y_coef[Intercept]": 1.0, "y_sigma": 0.4, "re_sd[y:Intercept]": 1.0}
+    params |= {"a_log_rate": -30.0, "a_coef[shared(y)[Intercept]]": 1000.0}
+    fit = fixed(pj.JointModel(study, {"y": "y ~ 1"}, hazards), params)
     with pytest.warns(pj.ConvergenceWarning, match="risk has not settled for subjects"):
-        marginal.predict_risk(THEIRS, ALIVE, landmark=4, times=[50, 1000], draws=10)
+        fit.population_risk(times=1)
 
 
 def test_a_spline_baseline_is_flat_past_the_last_follow_up(marginal):

@@ -16,8 +16,9 @@ from .studies import LINE, QUIET, SIMULATED, TRUTH, WEIBULL, by_hand, fixed
 def scored(risk, end, cause, horizon):
     names, ids = ("dead", "transplanted")[: risk.shape[1]], np.arange(len(end))
     risk = np.c_[risk, np.zeros((len(end), 2 - risk.shape[1]))]
-    each = Predictions(0.0, horizon, names, end, cause, risk, risk, ids, 0 * end, 0 * end + horizon)
-    return scores.score([each], None, "given", 0.95)
+    times = 0 * end, 0 * end + horizon, end
+    each = Predictions(0.0, horizon, names, end, cause, risk, risk, ids, *times, np.nan * end)
+    return scores.score([each], None, False, "given", 0.95)
 
 
 def test_scores_match_riskregression():
@@ -93,10 +94,10 @@ def test_cross_validation_scores_each_subject_once(validated, marginal):
 def test_no_subject_is_scored_by_a_fold_that_saw_it(competing, validated, monkeypatch):
     predict = scores.predict
 
-    def spoilt(model, *arguments):
-        found = predict(model, *arguments)
+    def spoilt(part, *arguments):
+        found = predict(part, *arguments)
         for each in found:
-            each.risk[np.isin(each.ids, model.study.ids)] = 1
+            each.risk[np.isin(each.ids, part.posterior.model.study.ids)] = 1
         return found
 
     monkeypatch.setattr(scores, "predict", spoilt)

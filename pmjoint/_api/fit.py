@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -13,21 +13,18 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .._check import groups, predictive, residuals, scores
+from .._check import groups, predictive, residuals
 from .._check.loo import MOST_LOO_VALUES, leave_one_out
-from .._check.measures import Scores
 from .._check.problems import failed_checks, notes, prior_influence
-from .._data.times import read_time_list
-from .._errors import ConvergenceWarning, DataError, SpecificationError, check_count, choose
+from .._errors import ConvergenceWarning, SpecificationError, check_count
+from .._inference.labels import Labels
 from .._inference.posterior import Posterior, from_run
 from .._inference.sampling import Options, Run
-from .._kernel.likelihood import Likelihood
 from .._model.priors import Priors
-from .._model.records import Records
-from .._predict import contrasts, landmarks, risks, trajectories
 from .._progress import logger, waiting
 from .._quadrature.rules import Integration
-from .._report import associations, description, summaries, tree
+from .._report import description, summaries, tree
+from .._report.plots.draws import plot_draws
 from .._report.table import Table
 from .._storage import files
 from .._threads import CORES
@@ -42,8 +39,8 @@ from .adoption import (
     sample_pymc_model,
     sampled_model,
 )
+from .answers import Answers
 from .model import JointModel
-from .study import Study, study_data
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -51,7 +48,7 @@ if TYPE_CHECKING:
     from .._pymc.build import Built
 
 
-class Fit:
+class Fit(Answers):
     """A model with draws from its posterior. `JointModel.fit` and `load` return one.
 
     Parameters
@@ -88,6 +85,17 @@ class Fit:
         fit = type(self)(self.model, idata, idata.attrs.get("prefix", "").removesuffix("::"))
         fit._source = self._source
         return fit
+
+    def _relabelled(self, order: tuple[int, ...]) -> Self | None:
+        """Return the fit whose class c is this one's class order[c], if the model allows it."""
+        design = self.model._design
+        if (params := Labels(self.model._bound.records).relabelled(self._params, order)) is None:
+            return None
+        idata = groups.without_groups(self._tree).copy()
+        posterior = idata["posterior"].to_dataset().drop_vars("re", errors="ignore")
+        draws = tree.parameters(design, params).drop_vars(tree.DRAW)
+        idata["posterior"] = posterior.assign(draws.data_vars)
+        return self._with_tree(idata)._with_pending_draws(CORES, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (
@@ -196,14 +204,12 @@ class Fit:
     def _params(self) -> Floats:
         return self._posterior.params
 
+    @property
+    def _posteriors(self) -> tuple[list[Posterior], Floats]:
+        return [self._posterior], np.ones(1)
+
     def _draws(self, draws: int) -> Floats:
         return self._posterior.subject_draws(draws)
-
-    def _predict(
-        self, question: Records, what: str, times: Any, horizon: Any, draws: int | None, *more: Any
-    ) -> Any:
-        params = self._draws(risks.DRAWS if draws is None else draws)
-        return risks.predict(question, params, draws is None, what, times, horizon, *more)
 
     @property
     def formulation(self) -> str:
@@ -323,7 +329,8 @@ class Fit:
 
         With `subjects=False` it holds no table, id, effect or likelihood of any subject.
         """
-        files.save(self.model._bound, self._with_subjects, path, subjects)
+        draws = self._with_subjects if subjects else groups.without_groups(self._tree)
+        files.save(self.model._bound, draws, path, subjects)
 
     @waiting("Leaving out each subject")
     def loo(self, target: str = "joint", **options: Any) -> Any:
@@ -349,119 +356,9 @@ class Fit:
         It is of the population parameters, without baselines' coefficients and centres' effects.
         `options` go to ArviZ, and the result is its `PlotCollection`.
         """
-        import arviz as az
-
-        choose(dict.fromkeys(["trace", "rank", "dist", "forest", "prior_posterior"]), kind, "kind")
-        design, sd = self.model._design, self._params.std(axis=(0, 1))
-        names = [
-            name
-            for name, variable in design.layout.variables.items()
-            if variable.positions[0] not in design.baseline_coefficients
-            and sd[variable.positions].any()
-        ]
         draws = self.idata if kind == "prior_posterior" or "var_names" in options else self._tree
-        with az.rc_context({"plot.max_subplots": None}):
-            return getattr(az, f"plot_{kind}")(draws, **{"var_names": names} | options)
-
-    def hazard_ratios(
-        self, *, per: Any = None, ci_prob: float = 0.95, return_draws: bool = False
-    ) -> Any:
-        """Return each cause's and term's hazard ratio `per` a step: `median`, `lower` and `upper`.
-
-        `per` is a number, "sd", or a mapping from terms to either. By default a step is 1, or a
-        power of ten for a term whose sd is far from 1.
-        """
-        return summaries.hazard_ratios(self._posterior, per).result(ci_prob, return_draws)
-
-    def hazard_ratio_curve(
-        self,
-        association: str,
-        values: Sequence[float] | None = None,
-        *,
-        reference: float | None = None,
-        ci_prob: float = 0.95,
-        return_draws: bool = False,
-    ) -> Any:
-        """Return each hazard's ratio against an `association`, such as "value(bili)".
-
-        `values` default to the middle 95% of subjects' at the end of follow-up, and the `reference`
-        to their median. The log ratio is averaged over the subjects, for any interactions.
-        """
-        found = associations.hazard_ratio_curve(self._posterior, association, values, reference)
-        return found.result(ci_prob, return_draws)
-
-    def baseline_hazard(
-        self,
-        times: Sequence[float] | None = None,
-        *,
-        typical: bool = True,
-        ci_prob: float = 0.95,
-        return_draws: bool = False,
-    ) -> Any:
-        """Return each cause's hazard with every term near its mean, or if not `typical`, at 0."""
-        found = summaries.baseline_hazard(self._posterior, times, typical)
-        return found.result(ci_prob, return_draws)
-
-    @waiting("Averaging over subjects")
-    def contrast(
-        self,
-        settings: Mapping[str, Sequence[Any]],
-        *,
-        times: Any,
-        subjects: Any = None,
-        landmark: float = 0.0,
-        kind: str = "difference",
-        draws: int = 2000,
-        ci_prob: float = 0.95,
-        return_draws: bool = False,
-    ) -> Any:
-        """Compare two settings of covariates, averaged over subjects and their random effects.
-
-        Parameters
-        ----------
-        settings : dict
-            Two values for each column, such as {"drug": ["placebo", "active"]}.
-        subjects : DataFrame, optional
-            A row of covariates for each. By default the study's, as they were at entry.
-        landmark : float
-            The time at which each is taken to be event-free.
-        kind : str
-            "difference" is the second less the first, "ratio" is the second over the first, and
-            "levels" gives both, with a column `setting`.
-
-        Returns
-        -------
-        Table
-            `quantity`, `name`, `time`, `mean`, `lower` and `upper`. The quantities are "risk",
-            "rmst", "marker" and "marker among survivors", and for an event history "state", "time
-            in state" and "count". A cause's "rmst" is the time lost to it.
-        """
-        question = contrasts.Question(
-            self.model._bound, settings, subjects, self._draws(draws), landmark, times, kind
-        )
-        return contrasts.contrast(question).result(ci_prob, return_draws)
-
-    @waiting("Averaging over subjects")
-    def mediation(
-        self,
-        settings: Mapping[str, Sequence[Any]],
-        *,
-        times: Any,
-        subjects: Any = None,
-        landmark: float = 0.0,
-        kind: str = "difference",
-        draws: int = 2000,
-        ci_prob: float = 0.95,
-        return_draws: bool = False,
-    ) -> Any:
-        """Split a `contrast` in the events into a `part` "through markers" and a "direct" one.
-
-        The first changes the setting in the markers alone, and the second then in the hazards.
-        """
-        question = contrasts.Question(
-            self.model._bound, settings, subjects, self._draws(draws), landmark, times, kind
-        )
-        return contrasts.mediation(question).result(ci_prob, return_draws)
+        kinds = ["trace", "rank", "dist", "forest", "prior_posterior"]
+        return plot_draws(self.model._design, draws, kind, kinds, options)
 
     @waiting("Averaging over draws")
     def random_effects(self, *, draws: int = 200) -> Table:
@@ -469,33 +366,6 @@ class Fit:
         stored = self._with_subjects["posterior"].get("re")
         values = None if stored is None else stored.to_numpy()
         return summaries.random_effects(self._posterior, self._posterior.draws(draws), values)
-
-    @waiting("Averaging over draws")
-    def class_probabilities(
-        self,
-        visits: Any = None,
-        subjects: Any = None,
-        *,
-        landmark: Any = None,
-        events: Any = None,
-        draws: int = 200,
-    ) -> pd.DataFrame:
-        """Return each subject's probability of each latent class, or `Discrete` support point.
-
-        Without tables, they are the study's subjects, given all their data. New subjects are read
-        as by `predict_marker`.
-        """
-        design, posterior = self.model._design, self._posterior
-        if design.membership is None and (design.effects.is_continuous or not design.effects.q):
-            raise SpecificationError(
-                "Only a model with LatentClasses or Discrete effects has classes."
-            )
-        if visits is None and subjects is None:
-            records, likelihood = posterior.model.records, posterior.pointwise
-        else:
-            records = landmarks.read_landmark_data(design, visits, subjects, landmark, events)
-            likelihood = posterior.checked(records, Likelihood(records, landmarks.TIME_NODES))
-        return summaries.class_probabilities(records, likelihood, self._draws(draws))
 
     @waiting("Averaging over draws")
     def fitted(self, *, draws: int = 200) -> Table:
@@ -513,238 +383,6 @@ class Fit:
     ) -> pd.DataFrame:
         """Return each subject's log hazard ratio, at `times` or the end of follow-up."""
         return summaries.linear_predictor(self._posterior, times, self._draws(draws))
-
-    @waiting("Predicting risks")
-    def predict_risk(
-        self,
-        visits: Any,
-        subjects: Any = None,
-        *,
-        landmark: Any,
-        times: Any = None,
-        horizon: Any = None,
-        events: Any = None,
-        draws: int | None = None,
-        ci_prob: float = 0.95,
-        return_draws: bool = False,
-    ) -> Any:
-        """Predict the risk of each event after a landmark, for subjects who reach it.
-
-        Recurrent hazards have `predict_count` instead.
-
-        Parameters
-        ----------
-        visits, subjects : DataFrame
-            As for `Study`, but with no need for outcomes. Visits after the landmark are ignored.
-        landmark : float, column name, or Series by id
-        times : float or list
-            On the study's clock, and the same for everyone.
-        horizon : float, column name, or Series by id
-            In place of `times`, one time for each subject.
-        events : DataFrame, optional
-            As for `Study`. Without it, subjects have had none but those in their own rows.
-        draws : int
-            The number of evenly spaced posterior draws: by default 2,000. A large batch is
-            evaluated at some of those, and a regression gives the rest. Random effects are
-            integrated by quadrature, so the answer is always the same.
-        return_draws : bool
-            Return an xarray with dims draw, subject, cause and time.
-
-        Returns
-        -------
-        Table
-            id, `cause`, `time`, `mean`, `lower` and `upper`, with "event-free" as one more
-            cause: no change of state. The interval is for the risk given these data, across the
-            parameters.
-        """
-        question = landmarks.read_landmark_data(
-            self.model._design, visits, subjects, landmark, events
-        )
-        return self._predict(question, "risk", times, horizon, draws, ci_prob, return_draws)
-
-    @waiting("Predicting states")
-    def predict_state(
-        self,
-        visits: Any,
-        subjects: Any = None,
-        *,
-        landmark: Any,
-        times: Any = None,
-        horizon: Any = None,
-        events: Any = None,
-        draws: int | None = None,
-        ci_prob: float = 0.95,
-        return_draws: bool = False,
-    ) -> Any:
-        """Predict the probability of being in each state. The first is called "event-free".
-
-        The arguments and columns are those of `predict_risk`, with `state` for `cause`.
-        """
-        question = landmarks.read_landmark_data(
-            self.model._design, visits, subjects, landmark, events
-        )
-        return self._predict(question, "state", times, horizon, draws, ci_prob, return_draws)
-
-    @waiting("Predicting counts")
-    def predict_count(
-        self,
-        visits: Any,
-        subjects: Any = None,
-        *,
-        landmark: Any,
-        times: Any = None,
-        horizon: Any = None,
-        events: Any = None,
-        draws: int | None = None,
-        ci_prob: float = 0.95,
-        return_draws: bool = False,
-    ) -> Any:
-        """Predict each recurrent hazard's expected number of events after the landmark.
-
-        The dead have no more. The arguments and columns are those of `predict_risk`.
-        """
-        question = landmarks.read_landmark_data(
-            self.model._design, visits, subjects, landmark, events
-        )
-        return self._predict(question, "count", times, horizon, draws, ci_prob, return_draws)
-
-    @waiting("Predicting markers")
-    def predict_marker(
-        self,
-        visits: Any,
-        subjects: Any = None,
-        *,
-        times: Any,
-        landmark: Any = None,
-        events: Any = None,
-        draws: int = 500,
-        ci_prob: float = 0.95,
-        return_draws: bool = False,
-    ) -> Any:
-        """Predict subjects' markers, given their values and events up to the landmark.
-
-        The landmark defaults to each subject's last value. The result has id, `marker`, `time`,
-        `mean`, `lower` and `upper` for the mean, and `new_lower` and `new_upper` for a new value.
-        They are on the scale of the formula's response, such as log(bili).
-        """
-        question = landmarks.read_landmark_data(
-            self.model._design, visits, subjects, landmark, events
-        )
-        return trajectories.predict(question, self._draws(draws), times, ci_prob, return_draws)
-
-    @waiting("Predicting risks")
-    def population_risk(
-        self,
-        covariates: Any = None,
-        *,
-        times: Any,
-        landmark: Any = 0.0,
-        draws: int | None = None,
-        ci_prob: float = 0.95,
-        return_draws: bool = False,
-    ) -> Any:
-        """Return the cumulative incidence, over all b, for each row of `covariates`.
-
-        It is for those who are event-free at the landmark, which is a time or a column's name.
-        Under delayed entry, neither it nor the times may come before anyone was observed.
-        """
-        question, profiles = landmarks.profiles(self.model._design, covariates, landmark)
-        grid = read_time_list(times)
-        return self._predict(question, "risk", grid, None, draws, ci_prob, return_draws, profiles)
-
-    @waiting("Predicting markers")
-    def population_marker(
-        self,
-        covariates: Any = None,
-        *,
-        times: Any,
-        draws: int = 2000,
-        ci_prob: float = 0.95,
-        return_draws: bool = False,
-    ) -> Any:
-        """Return the markers' means over all b, had no one left, for each row of `covariates`."""
-        found = trajectories.population(self.model._design, covariates, self._draws(draws), times)
-        return found.result(ci_prob, return_draws)
-
-    def plot_prediction(
-        self,
-        visits: Any,
-        subjects: Any = None,
-        *,
-        landmark: Any,
-        horizon: float,
-        events: Any = None,
-        ax: Any = None,
-    ) -> Any:
-        """Plot one subject's values and trajectory beside the risks, a row for each landmark."""
-        from .._report.plots import axes
-        from .._report.plots import predictions as plots
-
-        design, tables = (
-            self.model._design,
-            {"visits": visits, "subjects": subjects, "events": events},
-        )
-        whole = landmarks.read_landmark_data(design, visits, subjects, None, events)
-        if len(whole.cohort) != 1:
-            raise DataError(
-                f"This plot is for one subject, and the tables hold {len(whole.cohort):,}."
-            )
-        design.require("hazards")
-        predict = self.predict_count if design.graph.is_recurrent.all() else self.predict_risk
-        starts = read_time_list(landmark).tolist()
-        seen = [values.time[0] for values in whole.values.values() if len(values.y)]
-        first = min([*starts, *seen]) if design.clock.is_delayed else 0.0
-        predictions = {
-            start: (
-                predict(**tables, landmark=start, times=np.linspace(start, horizon, 30), draws=500),
-                self.predict_marker(**tables, landmark=start, times=np.linspace(first, horizon, 40))
-                if design.markers
-                else pd.DataFrame(columns=["marker"]),
-            )
-            for start in starts
-        }
-        with axes.drawing_on(ax):
-            return plots.prediction(whole, predictions)
-
-    @waiting("Predicting and scoring risks")
-    def score(
-        self,
-        study: Study | None = None,
-        *,
-        landmark: Any,
-        horizon: Any,
-        leave_out: bool = True,
-        censoring: str = "cox",
-        draws: int = 400,
-        ci_prob: float = 0.95,
-    ) -> Scores:
-        """Score the predicted risks of a study's subjects, by default those of the fit.
-
-        Parameters
-        ----------
-        landmark, horizon
-            Times on the study's clock, or lists of them in pairs. Either may differ by subject, as
-            a column's name or a Series by id.
-        leave_out : bool
-            Predict each of the fit's own subjects from the posterior without it, by PSIS.
-        censoring : str
-            The model behind the weights: "cox", of covariates and markers, or "kaplan-meier".
-
-        Returns
-        -------
-        Scores
-            A row for each cause and pair, with `auc`, `brier` and `brier_null`, the Brier score of
-            a model without covariates. `validation` says how the subjects were held out.
-        """
-        bound, params = self.model._bound, self._draws(draws)
-        data = study_data(self.model.study if study is None else study, "Scoring needs outcomes")
-        records, weights = scores.censoring_records(bound, data, censoring), None
-        validation = "given study"
-        if bound.has_study and data is bound.study:
-            validation = "leave-one-out" if leave_out else "apparent"
-            weights = scores.leaving_out(self._posterior, params) if leave_out else None
-        predictions = scores.predict(bound, params, data, landmark, horizon, weights)
-        return scores.score(predictions, records, validation, ci_prob)
 
     def __repr__(self) -> str:
         return description.describe_fit(

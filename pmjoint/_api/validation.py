@@ -2,6 +2,7 @@
 
 import warnings
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,10 +16,14 @@ from .._check.windows import Predictions
 from .._errors import ConvergenceWarning, check_count
 from .._inference.diagnostics import evenly_spaced
 from .._inference.sampling import Options
+from .._predict import assumed
 from .._progress import waiting
+from .._spec.assume import Assume, read_assumptions
 from .._typing import Seed
 from .fit import Fit
 from .model import JointModel
+
+_DRAWS = 400  # of each fold's posterior, over which a mean risk is taken
 
 
 @waiting("Fitting each fold")
@@ -32,6 +37,7 @@ def cross_validate(
     random_seed: Seed = 0,
     ci_prob: float = 0.95,
     censoring: str = "cox",
+    assume: Assume | None = None,
     formulation: str = "auto",
     draws: int | None = None,
     tune: int | None = None,
@@ -46,6 +52,8 @@ def cross_validate(
 
     Parameters
     ----------
+    censoring, assume
+        As for `Fit.score`.
     executor : concurrent.futures.Executor, optional
         Runs the folds, such as `distributed.Client().get_executor()`.
     formulation, draws, tune, chains, cores, progressbar
@@ -54,7 +62,10 @@ def cross_validate(
     ids, rng = model.study.ids, np.random.default_rng(random_seed)
     check_count("folds", folds, 2, len(ids))
     scores.windows(landmark, horizon)
-    records = scores.censoring_records(model._bound, model._bound.study, censoring)
+    uses_cox, assume = scores.read_censoring(censoring), read_assumptions(assume)
+    assumed.refuse_unread([model._design], assume)
+    # A held-out value may lie far from the other folds', but it is the study's own.
+    assume = replace(assume, outside_range=True)
     order = np.lexsort([rng.random(len(ids)), model._bound.records.outcomes.cause])
     held_out = [ids[order[fold::folds]] for fold in range(folds)]
     options = [
@@ -62,7 +73,7 @@ def cross_validate(
         for seed in rng.integers(2**63, size=folds)
     ]
     panel = ids[order[evenly_spaced(len(ids), PANEL)]]
-    task = partial(_fold, model, landmark, horizon, formulation, panel)
+    task = partial(_fold, model, landmark, horizon, assume, formulation, panel)
     results = list((executor.map if executor else map)(task, held_out, options))
     for fold, (_, problems) in enumerate(results, 1):
         if problems:
@@ -71,7 +82,7 @@ def cross_validate(
         _pooled(parts, held_out, panel)
         for parts in zip(*(predictions for predictions, _ in results), strict=True)
     ]
-    return scores.score(pooled, records, f"{folds}-fold", ci_prob)
+    return scores.score(pooled, model._bound.records, uses_cox, f"{folds}-fold", ci_prob)
 
 
 def _pooled(
@@ -91,6 +102,7 @@ def _fold(
     model: JointModel,
     landmark: Any,
     horizon: Any,
+    assume: Assume,
     formulation: str,
     panel: pd.Index,
     held_out: pd.Index,
@@ -102,5 +114,6 @@ def _fold(
     if run.chains.interrupted:
         raise run.chains.error or KeyboardInterrupt
     held = model._bound.study.select(held_out.union(panel, sort=False))
-    predictions = scores.predict(trained._bound, fit._draws(200), held, landmark, horizon)
+    (part,), records = fit._parts(_DRAWS), scores.read_records(fit.model._bound, held)
+    predictions = scores.predict(part, held, records, landmark, horizon, assume)
     return predictions, fit.problems

@@ -1,79 +1,188 @@
-"""The chance of staying uncensored, by a Cox model of covariates and markers' values so far."""
+"""Each subject's chance of staying uncensored, for inverse probability weights.
+
+It comes from a Cox model of the time of censoring (Robins and Finkelstein, 2000), which reads what
+was known of each subject at each moment, and nothing of the model that is being scored. The
+hazards of censoring are seldom proportional, as when some centres opened late. So subjects are
+also put in strata, each with its own baseline, by how likely they are to be censored.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.optimize import minimize
 
+from .._formula.breaks import time_of_switch
+from .._model.measurement import Values
 from .._model.records import Records
-from .._predict.standardised import covariates_of
-from .._ragged import sort_keys
+from .._predict.assumed import covariates_of, switch_columns
+from .._ragged import sort_keys, split_keys, unit_rows
 from .._typing import Bools, Floats, Ints
 
-_UPDATES = 24  # times at which the markers' values are read again
 _PRIOR_SD = 1.0  # of a standardised log hazard ratio; it steadies a fit to few censorings
+_MOST_STRATA = 6
+_CENSORED_IN_A_STRATUM, _FOLLOWED_IN_A_STRATUM = 40, 10  # subjects, at the least
+_TREND_POINTS = 20  # times, between which a marker's trend is taken to be straight
 
 
-def predictors(records: Records, subject: Ints, landmark: Floats, elapsed: Floats) -> Floats:
-    """Return what is known an `elapsed` time (periods, subjects) after the landmark, by column.
+class FollowUp(NamedTuple):
+    """What became of those who are scored. Times count from each one's landmark."""
 
-    That is the formulas' covariates, and each marker's last value and mean so far.
+    subject: Ints  # in the study's records
+    landmark: Floats
+    time: Floats  # of the event or the censoring, or else just after the horizon
+    has_event: Bools
+    is_censored: Bools
+
+
+class _Spells(NamedTuple):
+    """Stretches of time [start, stop) in which all that is known of a subject stays the same."""
+
+    owner: Ints
+    start: Floats
+    stop: Floats
+    x: Floats  # (spells, predictors), standardised
+
+
+def chance_uncensored(records: Records, seen: FollowUp) -> Floats:
+    """Return each subject's chance of not being censored before its `time`."""
+    spells, strata = _spells(records, seen), np.zeros(len(seen.time), np.intp)
+    hazard, coef = _cox(spells, seen, strata)
+    at_landmark = spells.x[np.diff(spells.owner, prepend=-1) != 0] @ coef
+    if (strata := _strata(at_landmark, seen)).any():
+        hazard, _ = _cox(spells, seen, strata)
+    return np.exp(-hazard)
+
+
+def _strata(score: Floats, seen: FollowUp) -> Ints:
+    """Cut a score at quantiles. Each stratum needs some who stay, to stand for those who leave."""
+    count = int(np.clip(seen.is_censored.sum() // _CENSORED_IN_A_STRATUM, 1, _MOST_STRATA))
+    score = score.astype(np.float32)  # so that rounding cannot part equal subjects
+    cuts = np.unique(np.quantile(score, np.arange(1, count) / count, method="lower"))
+    stays = ~seen.has_event & ~seen.is_censored
+    while True:
+        strata = np.searchsorted(cuts, score)
+        followed = np.bincount(strata, stays, len(cuts) + 1)
+        if not len(cuts) or followed.min() >= _FOLLOWED_IN_A_STRATUM:
+            return strata
+        cuts = np.delete(cuts, max(int(followed.argmin()) - 1, 0))
+
+
+def _spells(records: Records, seen: FollowUp) -> _Spells:
+    """Read the covariates, and the markers and events so far, wherever one of them changes."""
+    design, cohort, events = records.design, records.cohort, records.outcomes.events
+    switches = {
+        name: time_of_switch(design.predictors, cohort, name, design.horizon)
+        for name in switch_columns(design)
+    }
+    covariates = [
+        cohort.covariate(name, levels)
+        for name, levels in covariates_of(design).items()
+        if name not in switches
+    ]
+    measured = [values for values in records.values.values() if len(values.y)]
+    events = events.where(~design.graph.is_absorbing[events.kind])
+    changes = [sort_keys(events.subject, events.time)]
+    changes += [sort_keys(values.subject, values.time) for values in measured]
+    changes += [sort_keys(np.arange(len(cohort)), time) for time in switches.values()]
+    changes += [sort_keys(c.timeline.subject, c.timeline.time)[c.changes] for c in covariates]
+    who, when = split_keys(np.unique(np.concatenate(changes)))
+    owner, row = unit_rows(who, seen.subject)
+    elapsed = when[row] - seen.landmark[owner]
+    is_inside = (elapsed > 0) & (elapsed <= seen.time[owner])
+    owner = np.r_[np.arange(len(seen.subject)), owner[is_inside]]
+    time = np.r_[seen.landmark, when[row[is_inside]]]
+    order = np.argsort(sort_keys(owner, time))
+    owner, time = owner[order], time[order]
+    subject, start = seen.subject[owner], time - seen.landmark[owner]
+
+    columns = [np.zeros(len(owner)), *(time >= each[subject] for each in switches.values())]
+    for covariate in covariates:
+        values = covariate.values[covariate.timeline.rows_at(subject, time, False)]
+        is_factor = isinstance(values, pd.Categorical)
+        columns += list(np.eye(len(values.categories))[1:, values.codes]) if is_factor else [values]
+    for values in measured:
+        columns += _marker_so_far(values, subject, time)
+    for own in (events.where(events.kind == kind) for kind in np.unique(events.kind)):
+        keys = sort_keys(own.subject, own.time)
+        count = np.searchsorted(keys, sort_keys(subject, time), "right")
+        columns.append(np.log1p(count - np.searchsorted(own.subject, subject)))
+    for group in design.groups:
+        codes = pd.factorize(cohort.group(group.column))[0][seen.subject]
+        columns += [each[owner] for each in _group_levels(codes, seen)]
+    x = np.transpose(columns).astype(float)
+    stop = np.where(np.diff(owner, append=-1) == 0, np.roll(start, -1), np.inf)
+    return _Spells(owner, start, stop, (x - x.mean(axis=0)) / (x.std(axis=0) + 1e-12))
+
+
+def _marker_so_far(values: Values, subject: Ints, time: Floats) -> list[Floats]:
+    """Return the last value, its rank, and the mean so far, or 0 before the first value.
+
+    Each is measured from the marker's trend. Otherwise whoever has just been seen, as most have
+    when they are censored, would look further along than those whose last value is older.
     """
-    design, cohort, fixed = records.design, records.cohort, []
-    for name, levels in covariates_of(design).items():
-        values = cohort.values_at(cohort.covariate(name, levels), subject, landmark, False)
-        fixed += [values] if levels is None else [values.codes == j for j in range(1, len(levels))]
-    columns = [np.broadcast_to(each, (len(elapsed), len(subject))) for each in fixed]
-    now = sort_keys(np.tile(subject, len(elapsed)), (landmark + elapsed).ravel())
-    for values in (each for each in records.values.values() if len(each.y)):
-        # By rank as well, for a skewed marker.
-        ranks = np.searchsorted(np.sort(values.y), values.y) / len(values.y) - 0.5
-        first = np.searchsorted(values.subject, subject)
-        stop = np.searchsorted(sort_keys(values.subject, values.time), now, "right")
-        stop, centred = stop.reshape(len(elapsed), -1), values.y - values.y.mean()
-        columns += [np.where(stop > first, each[stop - 1], 0) for each in (centred, ranks)]
-        totals = np.r_[0, centred.cumsum()]
-        columns.append((totals[stop] - totals[first]) / np.maximum(stop - first, 1))
-    return np.stack([np.zeros((len(elapsed), len(subject))), *columns], axis=2)
+    edges = np.unique(np.quantile(values.time, np.linspace(0, 1, _TREND_POINTS + 1)))
+    bins = np.searchsorted(edges, values.time)
+    middles = pd.DataFrame({"time": values.time, "y": values.y}).groupby(bins).mean()
+    y = values.y - np.interp(values.time, middles["time"], middles["y"])
+    ranks = np.searchsorted(np.sort(y), y) / len(y) - 0.5
+    first = np.searchsorted(values.subject, subject)
+    stop = np.searchsorted(
+        sort_keys(values.subject, values.time), sort_keys(subject, time), "right"
+    )
+    totals = np.r_[0, y.cumsum()]
+    mean = (totals[stop] - totals[first]) / np.maximum(stop - first, 1)
+    return [
+        np.where(stop > first, y[stop - 1], 0),
+        np.where(stop > first, ranks[stop - 1], 0),
+        mean,
+    ]
 
 
-def update_times(time: Floats, is_censored: Bools) -> Floats:
-    """Return 0, and times just before which a share of the censorings have happened."""
-    if not is_censored.any():
-        return np.zeros(1)
-    later = np.quantile(time[is_censored], np.arange(_UPDATES) / _UPDATES, method="lower")
-    return np.unique(np.r_[0, later[later > 0] * (1 - 1e-9)])
+def _group_levels(codes: Ints, seen: FollowUp) -> list[Floats]:
+    """Return the log rates of events and of censoring among the others in each subject's group."""
+    found = []
+    for happened in (seen.has_event, seen.is_censored)[:GROUP_LEVELS]:
+        expected = seen.time * (happened.sum() + 1) / seen.time.sum()
+        others = [np.bincount(codes, each)[codes] - each for each in (happened, expected)]
+        found.append(np.log((others[0] + 1) / (others[1] + 1)))
+    return found
 
 
-def uncensored(time: Floats, is_censored: Bools, updates: Floats, x: Floats) -> Floats:
-    """Return each subject's chance of not being censored before its `time`.
+GROUP_LEVELS = 1
 
-    x[k] holds from updates[k] on. With no effect of x, this is the Kaplan-Meier curve.
+
+def _cox(spells: _Spells, seen: FollowUp, strata: Ints) -> tuple[Floats, Floats]:
+    """Return each subject's cumulative hazard of censoring before its time, and the coefficients.
+
+    With no effect of any predictor, that gives each stratum's Kaplan-Meier curve.
     """
-    # At a tie, events come first, so they are not at risk of being censored.
-    order = np.lexsort([is_censored, time])
-    time, is_censored, x = time[order], is_censored[order], x[:, order]
-    x = (x - x[0].mean(axis=0)) / (x.std(axis=(0, 1)) + 1e-12)
-    moments, tops, counts = np.unique(time[is_censored], return_index=True, return_counts=True)
-    tops, period = np.flatnonzero(is_censored)[tops], np.searchsorted(updates, moments, "right") - 1
-    passed = np.searchsorted(tops, np.arange(len(time)), "right")  # moments at which it was at risk
-    own = x[np.repeat(period, counts), is_censored].sum(axis=0)
+    moments, counts = np.unique(sort_keys(strata, seen.time)[seen.is_censored], return_counts=True)
+    stratum, time, x = strata[spells.owner], seen.time[spells.owner], spells.x
+
+    def moments_before(times: Floats) -> Ints:
+        return np.searchsorted(moments, sort_keys(stratum, np.minimum(times, 1e300)))
+
+    first, passed = moments_before(spells.start), moments_before(np.minimum(spells.stop, time))
+    # At a tie events come first, so only the censored are at risk of censoring at their own time.
+    is_ending = seen.is_censored[spells.owner] & np.isinf(spells.stop)
+    last, own = passed + is_ending, x[is_ending].sum(axis=0)
 
     def at_risk(rates: Floats) -> Floats:
-        return rates[:, ::-1].cumsum(axis=1)[:, ::-1][period, tops]
+        entering, leaving = (np.bincount(each, rates, len(moments) + 1) for each in (first, last))
+        return np.maximum(np.cumsum(entering - leaving)[:-1], 1e-12)
 
-    def exposure(steps: Floats, reached: Ints) -> Floats:
-        """Add up the baseline's steps for each period and subject."""
-        totals, edges = np.r_[0, steps.cumsum()], np.searchsorted(period, range(len(updates) + 1))
-        return np.diff(totals[np.minimum(edges[:, None], reached)], axis=0)
+    def exposure(steps: Floats, until: Ints) -> Floats:
+        totals = np.r_[0, steps.cumsum()]
+        return totals[until] - totals[first]
 
-    def objective(coef: Floats) -> tuple[float, Floats]:
-        rates = np.exp(np.clip(x @ coef, -30, 30))
+    def objective(coef: Floats) -> tuple[Any, Floats]:
+        rates = np.exp(np.clip(x @ coef, -15, 15))
         totals = at_risk(rates)
-        expected = np.tensordot(rates * exposure(counts / totals, passed), x, 2)
         value = counts @ np.log(totals) - own @ coef + coef @ coef / (2 * _PRIOR_SD**2)
-        return value, expected - own + coef / _PRIOR_SD**2
+        return value, (rates * exposure(counts / totals, last)) @ x - own + coef / _PRIOR_SD**2
 
-    coef = minimize(objective, np.zeros(x.shape[2]), jac=True, method="L-BFGS-B").x
-    rates, sizes = np.exp(np.clip(x @ coef, -30, 30)), len(time) - tops
+    coef = minimize(objective, np.zeros(x.shape[1]), jac=True, method="L-BFGS-B").x
+    rates, sizes = np.exp(np.clip(x @ coef, -15, 15)), at_risk(np.ones(len(x)))
     steps = -np.log1p(-np.minimum(counts / sizes, 1 - 1e-12)) * sizes / at_risk(rates)
-    hazard = (rates * exposure(steps, np.searchsorted(moments, time))).sum(axis=0)
-    return np.exp(-hazard)[np.argsort(order)]
+    return np.bincount(spells.owner, rates * exposure(steps, passed)), coef

@@ -29,7 +29,8 @@ def add_groups(posterior: Posterior, idata: xr.DataTree) -> None:
         for name, own in values.items():
             coords[f"{name}_subject"] = f"{name}_value", ids[own.subject]
             coords[f"{name}_time"] = f"{name}_value", own.time
-        observed = {name: (f"{name}_value", own.y) for name, own in values.items()}
+        markers = model.design.markers
+        observed = {k: (f"{k}_value", markers[k].on_scale(own.y)) for k, own in values.items()}
         found["observed_data"] = xr.Dataset(observed, coords)
     if model.has_study and model.design.markers and "posterior_predictive" not in idata.children:
         size = posterior.params[..., 0].size * sum(len(v.y) for v in model.records.values.values())
@@ -91,5 +92,6 @@ def _replicates(posterior: Posterior, effects: Floats) -> xr.Dataset:
                     records.cohort, marker.frame(records.cohort).index.to_numpy()
                 ),
             )
+        drawn = marker.on_scale(drawn)
         found[name] = (*tree.DRAW, f"{name}_value"), drawn.reshape(*posterior.params.shape[:2], -1)
     return xr.Dataset(found)

@@ -10,7 +10,7 @@ from scipy.special import expit, logit
 
 from .._errors import SpecificationError
 from .._report.table import Table
-from .._typing import Bools, Floats
+from .._typing import Floats
 from .windows import Window, wilson
 
 _KEYS = ["cause", "landmark", "horizon"]
@@ -35,7 +35,7 @@ class Scores(Table):
         scores._calibration, scores._windows, scores._z = calibration, windows, z
         return scores
 
-    def _each(self) -> Iterator[tuple[dict[str, Any], Floats, Bools, Floats]]:
+    def _each(self) -> Iterator[tuple[dict[str, Any], Floats, Floats, Floats]]:
         """Yield each row's keys, with its subjects' risks, outcomes and weights, which sum to 1."""
         for window in self._windows:
             weights = window.weights()
@@ -99,8 +99,8 @@ class Scores(Table):
         for keys, risk, is_case, weights in self._each():
             at = np.r_[0, np.unique(np.quantile(risk, np.linspace(0, 1, 500), method="lower"))]
             at = at if cutoffs is None else _probabilities(cutoffs)
-            true, false = (_above(risk, weights * side, at) for side in (is_case, ~is_case))
-            cases, controls = weights @ is_case, weights @ ~is_case
+            true, false = (_above(risk, weights * side, at) for side in (is_case, 1 - is_case))
+            cases, controls = weights @ is_case, weights @ (1 - is_case)
             with np.errstate(all="ignore"):
                 rates = {"sensitivity": true / cases, "specificity": 1 - false / controls}
                 negative = np.where(at < risk.min(), np.nan, 1 - true - false)
@@ -114,7 +114,7 @@ class Scores(Table):
         for keys, risk, is_case, weights in self._each():
             at = np.linspace(0, min(np.quantile(risk, 0.98), 0.9), 51)[1:]
             at = at if thresholds is None else _probabilities(thresholds)
-            true, false = (_above(risk, weights * side, at) for side in (is_case, ~is_case))
+            true, false = (_above(risk, weights * side, at) for side in (is_case, 1 - is_case))
             odds, share = at / (1 - at), weights @ is_case
             gains = {"net_benefit": true - false * odds, "treat_all": share - (1 - share) * odds}
             frames.append(pd.DataFrame(keys | {"threshold": at} | gains))
@@ -200,7 +200,7 @@ def _above(risk: Floats, weights: Floats, cutoffs: Floats) -> Floats:
     return totals[np.searchsorted(risk[order], cutoffs, "right")]
 
 
-def _logistic(x: Floats, offset: Floats, y: Bools, weights: Floats) -> tuple[float, float]:
+def _logistic(x: Floats, offset: Floats, y: Floats, weights: Floats) -> tuple[float, float]:
     """Return the last coefficient of a weighted logistic regression, and its sandwich error."""
     if not 0 < weights @ y < 1 - 1e-12 or np.linalg.matrix_rank(x) < x.shape[1]:
         return np.nan, np.nan

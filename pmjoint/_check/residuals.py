@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import erfcx
 
 from .._data.incidence import product_limit
 from .._errors import choose
@@ -33,29 +34,41 @@ def _marker_table(posterior: Posterior, draws: Floats) -> pd.DataFrame:
             for (marker, values), own in zip(markers, rows, strict=True):
                 u, *second = (each.predictor(factors(params), effects) for each in own)
                 mean, variance = marker.moments(params, values.trials, u + values.offset, *second)
-                parts.append(np.broadcast_arrays(u, mean, variance))
+                residual = marker.on_scale(values.y) - mean
+                if values.side.any():
+                    residual = _beyond_limits(residual, np.sqrt(variance), values.side)
+                parts.append(np.broadcast_arrays(u, mean, variance, residual))
             return np.hstack(parts)
 
         return evaluate
 
     subject = np.concatenate([values.subject for _, values in markers])
-    u, mean, variance = average(over_classes(posterior, in_class, subject), draws)
+    u, mean, variance, residual = average(over_classes(posterior, in_class, subject), draws)
     frames = [
         pd.DataFrame(
             {
                 "marker": marker.name,
                 "time": v.time,
-                "value": v.y,
+                "value": marker.on_scale(v.y),
                 "at_limit": v.side != 0,
             },
             v.subject,
         )
         for marker, v in markers
     ]
-    frame = pd.concat(frames).assign(linear_predictor=u, fitted=mean, sd=np.sqrt(variance))
-    # A value at a detection limit was not measured, so it has no residual.
-    frame["residual"] = np.where(frame.pop("at_limit"), np.nan, frame["value"] - mean)
-    return frame
+    frame = pd.concat(frames)
+    at_limit = frame.pop("at_limit")
+    frame = frame.assign(linear_predictor=u, fitted=mean, sd=np.sqrt(variance), residual=residual)
+    return frame.assign(at_limit=at_limit.to_numpy()) if at_limit.any() else frame
+
+
+def _beyond_limits(residual: Floats, sd: Floats, side: Floats) -> Floats:
+    """Give a value at a detection limit its expected residual, given that it lies beyond it.
+
+    This is the generalised residual of Chesher and Irish (1987).
+    """
+    ratio = np.sqrt(2 / np.pi) / erfcx(side * residual / sd / np.sqrt(2))
+    return np.where(side, side * sd * ratio, residual)
 
 
 def _with_ids(posterior: Posterior, frame: pd.DataFrame) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from .._errors import DataError
 from .._model.records import Records
 from .._threads import spread
 from .._typing import Floats, Ints
-from . import censoring
+from . import censoring, intervals
 
 _RESAMPLES = 200
 
@@ -28,6 +28,8 @@ class Predictions(NamedTuple):
     ids: Any
     start: Floats  # each subject's landmark
     stop: Floats
+    after: Floats  # the event lies in (after, end], or is at the end if the two are equal
+    pareto_k: Floats  # of the weights that left the subject out, or NaN
 
     def take(self, index: Any) -> "Predictions":
         return Predictions(*self[:3], *(column[index] for column in self[3:]))
@@ -49,30 +51,35 @@ def wilson(share: Floats, size: Floats, z: float) -> dict[str, Floats]:
 class Window:
     """One landmark and horizon. Its estimates take a count for each subject, for the bootstrap.
 
-    Without the study's `records`, censoring is taken to be independent of everything.
+    `records` are the whole study's. Unless `uses_cox`, censoring is taken to be independent of
+    everything. `is_case` is 0 or 1, except for an event in an interval that holds the horizon.
     """
 
-    def __init__(self, predictions: Predictions, records: Records | None) -> None:
+    def __init__(self, predictions: Predictions, records: Records | None, uses_cox: bool) -> None:
         self.predictions = predictions
         landmark, horizon, self.names, end, cause = predictions[:5]
-        self.risk, self.aligned, ids, start, stop = predictions[5:]
+        self.risk, self.aligned, ids, start, stop, after, _ = predictions[5:]
         if not predictions.is_followed:
             advice = f" The longest follow-up is {end.max():g}." if len(end) else ""
             labels = [f"{x:g}" if isinstance(x, float) else x for x in (landmark, horizon)]
             raise DataError(f"No one at risk at {labels[0]} is followed until {labels[1]}.{advice}")
         self.has_event = (cause >= 0) & (end <= stop)
         # At a tie events come first, so whoever is censored at the horizon is known to be free.
-        is_free = (end >= stop) & ~self.has_event
-        self.is_censored = ~self.has_event & ~is_free
-        time = np.where(is_free, np.nextafter(stop - start, np.inf), end - start)
+        is_followed = (end >= stop) & ~self.has_event
+        self.is_censored = ~self.has_event & ~is_followed
+        time = np.where(is_followed, np.nextafter(stop - start, np.inf), end - start)
         self._moment, self._uncensored = np.unique(time, return_inverse=True)[1], None
-        if records is not None and self.is_censored.any():
-            updates = censoring.update_times(time, self.is_censored)
-            # Values are read at the end of each period, since one may cause a censoring at once.
-            elapsed = np.minimum(np.r_[updates[1:], time[self.is_censored].max()][:, None], time)
-            x = censoring.predictors(records, records.cohort.ids.get_indexer(ids), start, elapsed)
-            self._uncensored = censoring.uncensored(time, self.is_censored, updates, x)
-        self.is_case = self.has_event & (cause == np.arange(self.risk.shape[1])[:, None])
+        self._reached, by_horizon = np.ones(len(end)), 1.0 * (end <= stop)
+        if records is not None:
+            self._reached, by_horizon = intervals.split_events(
+                records.outcomes, after, end, start, stop, self.aligned.sum(axis=1)
+            )
+            if uses_cox and self.is_censored.any():
+                subject = records.cohort.ids.get_indexer(ids)
+                seen = censoring.FollowUp(subject, start, time, self.has_event, self.is_censored)
+                self._uncensored = censoring.chance_uncensored(records, seen)
+        self.is_case = by_horizon * (cause == np.arange(self.risk.shape[1])[:, None])
+        self._any_event = by_horizon * (cause >= 0)
         self.groups = int(np.clip(len(end) // 50, 1, 10))
         self.ranks = [np.unique(risk, return_inverse=True)[1] for risk in self.aligned.T]
         cuts = np.quantile(self.aligned, np.arange(1, self.groups) / self.groups, axis=0)
@@ -88,11 +95,12 @@ class Window:
         """Weight each known outcome by one over its chance of having stayed uncensored."""
         counts = np.ones(len(self.risk)) if counts is None else counts
         before = self._kaplan_meier(counts) if self._uncensored is None else self._uncensored
-        weights = np.divide(counts * ~self.is_censored, before, out=0 * counts, where=before > 0)
+        present = counts * self._reached * ~self.is_censored
+        weights = np.divide(present, before, out=0 * counts, where=before > 0)
         # Events of known cause stand in for those of unknown cause.
-        is_known = self.is_case.any(axis=0)
-        inflation = weights[self.has_event].sum() / (weights[is_known].sum() or 1.0)
-        return weights * np.where(self.has_event, is_known * inflation, 1.0)
+        known = self.is_case.sum(axis=0)
+        inflation = (weights @ self._any_event) / (weights @ known or 1.0)
+        return weights * (1 - self._any_event + known * inflation)
 
     def _kaplan_meier(self, counts: Floats) -> Floats:
         censored = np.bincount(self._moment, counts * self.is_censored)
@@ -107,12 +115,12 @@ class Window:
         for is_case, risk, rank, group in zip(
             self.is_case, self.risk.T, self.ranks, self.group, strict=True
         ):
-            cases, controls = (np.bincount(rank, weights * side) for side in (is_case, ~is_case))
+            cases, controls = (np.bincount(rank, weights * side) for side in (is_case, 1 - is_case))
             by_group = [np.bincount(group, w, self.groups) for w in (weights * is_case, weights)]
             with np.errstate(invalid="ignore"):
                 pairs = (cases * (np.cumsum(controls) - controls / 2)).sum()
                 auc, share = pairs / (cases.sum() * controls.sum()), cases.sum() / weights.sum()
-                brier = (weights * (is_case - risk) ** 2).sum() / weights.sum()
+                brier = weights @ (is_case * (1 - 2 * risk) + risk**2) / weights.sum()
                 rows.append([auc, brier, share * (1 - share), *by_group[0] / by_group[1]])
         return np.array(rows)
 
@@ -130,5 +138,5 @@ class Window:
         return function(np.ones(len(order))), samples.std(axis=0).filled(np.nan)
 
     def has_subjects_of(self, other: "Window") -> bool:
-        pairs = zip(self.predictions[3:], other.predictions[3:], strict=True)
+        pairs = zip(self.predictions[3:-1], other.predictions[3:-1], strict=True)
         return all(a.ndim == 2 or pd.Index(a).equals(pd.Index(b)) for a, b in pairs)

@@ -1,5 +1,6 @@
 """Subjects with their visits and covariates, but no outcomes: what a prediction starts from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -17,6 +18,9 @@ from .outside import Outside
 from .timeline import Timeline
 
 LATENT_CLASS = "latent_class"
+# Stands for an infinite time. Unlike infinity it gives 0 when multiplied by 0, as the time since a
+# switch is in I((t - switch) * (t > switch)).
+NEVER = 1e30
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +28,8 @@ class Covariate:
     timeline: Timeline
     values: Any  # floats or a pd.Categorical, by row of the timeline
     changes: Ints  # the rows at which a subject's value changes
+    in_periods: bool  # it comes from (start, stop] rows, so a row holds only after its time
+    is_planned: bool = False  # its rows after the landmark are assumed, and so may be read
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +44,8 @@ class Cohort:
     end: Floats | None = None  # of follow-up, where visits after it are treated apart
     events: Timeline | None = None  # those that do not end follow-up
     for_markers: "Cohort | None" = None  # the same subjects, if markers see other covariates
+    planned: Mapping[str, Covariate] = field(default_factory=dict)  # these replace the tables'
+    held_from: float = np.inf  # the time from which trajectories stay where they are
     _covariates: dict[Any, Covariate] = field(default_factory=dict, init=False, repr=False)
     _groups: dict[str, pd.Series] = field(default_factory=dict, init=False, repr=False)
 
@@ -210,11 +218,45 @@ class Cohort:
             return np.ones(len(timeline.time), bool)
         return timeline.time <= self.landmark[timeline.subject]
 
-    def covariate(self, name: str, levels: list[Any] | None) -> Covariate:
+    def covariate(self, name: str, levels: list[Any] | None, if_missing: str = "") -> Covariate:
+        """Read a covariate. `if_missing` is added to the error for a subject who lacks it."""
+        if name in self.planned:
+            return self.planned[name]
         key = (name, None if levels is None else tuple(levels))
         if key not in self._covariates:
-            self._covariates[key] = self._read_covariate(name, levels)
+            covariate = self._read_covariate(name, levels)
+            self._refuse_gaps(name, covariate, if_missing)
+            self._covariates[key] = covariate
         return self._covariates[key]
+
+    def with_course(
+        self, name: str, levels: list[Any] | None, subject: Ints, time: Floats, values: Any
+    ) -> Self:
+        """Give a covariate these `values` from these times on, after those that may be read.
+
+        A subject's own values stand until its first row here. `values` are encoded as the
+        covariate's are.
+        """
+        own = self.covariate(name, levels)
+        first = np.full(len(self), np.inf)
+        np.minimum.at(first, subject, time)
+        is_first = np.diff(own.timeline.subject, prepend=-1) != 0
+        is_kept = self.known(own.timeline) & (own.timeline.time < first[own.timeline.subject])
+        is_kept |= is_first & (first[own.timeline.subject] > 0)
+        both = pd.concat([pd.Series(own.values[is_kept]), pd.Series(values)], ignore_index=True)
+        # A first row also covers all earlier times.
+        own_times = np.where(is_first, np.minimum(own.timeline.time, 0), own.timeline.time)
+        timeline = Timeline.sort(
+            both.to_frame(name),
+            np.r_[own.timeline.subject[is_kept], subject],
+            np.r_[own_times[is_kept], time],
+            len(self),
+        )
+        column = timeline.frame[name]
+        merged = column.to_numpy() if levels is None else column.array
+        changes = np.flatnonzero(timeline.changed(merged))
+        covariate = Covariate(timeline, merged, changes, own.in_periods, is_planned=True)
+        return replace(self, planned={**self.planned, name: covariate})
 
     def _read_covariate(self, name: str, levels: list[Any] | None) -> Covariate:
         self.outside.refuse_untimed_changes(name)
@@ -223,12 +265,9 @@ class Cohort:
             known = self.known(timeline)
             column = column.where(known | (np.diff(timeline.subject, prepend=-1) != 0))
             ids = self.ids[timeline.subject]
-            values: Any = (
-                col.read_numbers(column, ids) if levels is None else col.read_factor(column, levels)
-            )
-            read.append(
-                Covariate(timeline, values, np.flatnonzero(timeline.changed(values) & known))
-            )
+            values = read_covariate_values(column, levels, ids)
+            changes = np.flatnonzero(timeline.changed(values) & known)
+            read.append(Covariate(timeline, values, changes, timeline is self.subjects))
         if len(read) == 2:
             given, repeated = read[0].values, read[1].values
             visits = read[1].timeline
@@ -249,10 +288,9 @@ class Cohort:
             self.ids[timeline.subject[changes]],
             f"Column {name!r} has two values at the same time",
         )
-        self._refuse_gaps(name, read[0])
         return read[0]
 
-    def _refuse_gaps(self, name: str, covariate: Covariate) -> None:
+    def _refuse_gaps(self, name: str, covariate: Covariate, advice: str) -> None:
         timeline = covariate.timeline
         missing = np.diff(timeline.bounds) == 0
         used = self.known(timeline) | (np.diff(timeline.subject, prepend=-1) != 0)
@@ -261,7 +299,7 @@ class Cohort:
             missing,
             self.ids,
             f"Column {name!r} is missing",
-            "Covariates are never imputed: fill it in, or remove those subjects.",
+            f"Covariates are never imputed: fill it in, or remove those subjects. {advice}",
         )
 
     def values_at(self, covariate: Covariate, subject: Ints, time: Floats, is_hazard: bool) -> Any:
@@ -273,10 +311,20 @@ class Cohort:
         timeline = covariate.timeline
         if not len(covariate.changes):
             return covariate.values[timeline.bounds[subject]]
-        if self.landmark is not None:
+        if self.landmark is not None and not covariate.is_planned:
             time = np.minimum(time, np.nextafter(self.landmark[subject], np.inf))
-        just_before = is_hazard or timeline is self.subjects
+        just_before = is_hazard or covariate.in_periods
         return covariate.values[timeline.rows_at(subject, time, just_before)]
+
+
+def read_covariate_values(column: pd.Series, levels: list[Any] | None, ids: Any) -> Any:
+    """Read a factor with these levels, or else numbers. A formula decides if one may be NEVER."""
+    if levels is not None:
+        return col.read_factor(column, levels)
+    if column.dtype.kind not in "fO":
+        return col.read_numbers(column, ids)
+    is_never = column.isin([np.inf]).to_numpy(bool)
+    return np.where(is_never, NEVER, col.read_numbers(column.mask(is_never), ids))
 
 
 def _kind(label: Any) -> str:

@@ -68,6 +68,36 @@ def find_breaks(
     return Breaks(np.unique([t for t in common if t > 0]), *split_keys(keys))
 
 
+def time_of_switch(formulas: list[Formula], cohort: Cohort, name: str, horizon: float) -> Floats:
+    """Return the time at which each subject reaches a column that formulas compare with the time.
+
+    In I(t > switch + 1), that is the column's own value. Where the column may be in other units,
+    it is the first time at which a comparison changes, or 0 if none ever does.
+    """
+    time, first = cohort.names.time, np.full(len(cohort), np.inf)
+    for formula in formulas:
+        for switch in _switches(formula, formula.covariate_trees, time):
+            if switch.is_knot or name not in switch.columns:
+                continue
+            difference = ast.BinOp(switch.left, ast.Sub(), switch.right)
+            if _coefficient(difference, name) * _coefficient(difference, time) == -1:
+                covariate = cohort.covariate(name, None)
+                return covariate.values[covariate.timeline.bounds[:-1]]
+            np.minimum.at(first, *_by_subject(formula, switch, cohort, horizon))
+    return np.where(np.isinf(first), 0.0, first)
+
+
+def _coefficient(node: ast.expr, name: str) -> float:
+    """Return a column's coefficient in a sum, or NaN if it is also in a product or a function."""
+    match node:
+        case ast.Name(id=own):
+            return float(own == name)
+        case ast.BinOp(left=left, op=ast.Add() | ast.Sub() as op, right=right):
+            sign = 1 if isinstance(op, ast.Add) else -1
+            return _coefficient(left, name) + sign * _coefficient(right, name)
+    return np.nan if name in columns_in(node) else 0.0
+
+
 def _switches(formula: Formula, trees: list[ast.expr], time: str) -> list[Switch]:
     """List the switches in these parts of a formula that involve the time."""
     found = []
@@ -90,6 +120,8 @@ def _switches(formula: Formula, trees: list[ast.expr], time: str) -> list[Switch
 
 def _switching_times(formula: Formula, cohort: Cohort, horizon: float, at_knots: bool) -> _Times:
     time, found = cohort.names.time, _Times([], [])
+    if time in formula.columns and np.isfinite(cohort.held_from):
+        found.common.append(cohort.held_from)
     for switch in _switches(formula, formula.covariate_trees, time):
         match switch:
             case Switch(is_knot=True) if not at_knots:

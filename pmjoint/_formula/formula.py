@@ -15,7 +15,7 @@ from formulaic.errors import FormulaicError
 from formulaic.parser.types import Factor, Term
 
 from .._data import columns as col
-from .._data.cohort import Cohort
+from .._data.cohort import NEVER, Cohort, Covariate
 from .._errors import DataError, SpecificationError, few
 from .._typing import Floats, Ints
 from .expressions import HELD_TIME, Evaluator, is_visit_factor
@@ -24,6 +24,7 @@ from .language import COUNT, called, check, column_nodes, columns_in, with_count
 from .parsing import Parsed, misreadings, parse
 
 MAX_COLUMNS = 500
+_MOST_COUNTED = 200  # events, up to which a function of a count is tried
 
 type Counts = Mapping[str, Floats]  # of each hazard's events so far, by row
 
@@ -84,6 +85,24 @@ class Formula:
     def counted(self) -> list[str]:
         """The hazards whose counts it reads."""
         return [name.removeprefix(COUNT) for name in self._names if name.startswith(COUNT)]
+
+    def last_count_that_matters(self, hazard: str) -> float:
+        """Return the count of a hazard's events past which no column changes, or infinity."""
+        name, tried = COUNT + hazard, np.arange(_MOST_COUNTED + 1.0)
+        evaluator = self.evaluator(pd.DataFrame({name: tried}))
+
+        def last(node: ast.AST) -> float:
+            if name not in columns_in(node):
+                return 0
+            learns = any(called(part) in STATEFUL for part in ast.walk(node))
+            if learns or set(columns_in(node)) != {name}:
+                return max(map(last, ast.iter_child_nodes(node)))
+            with np.errstate(all="ignore"):
+                values = np.asarray(evaluator.value(node), float)
+            return tried[1:][values[1:] != values[:-1]].max(initial=0)
+
+        found = max(map(last, [*self.trees.values(), *self.special.values()]), default=0)
+        return found if found < _MOST_COUNTED else np.inf
 
     @property
     def _names(self) -> dict[str, None]:
@@ -177,10 +196,32 @@ class Formula:
         for name, found in levels.items():
             if found and len(found) > col.MAX_LEVELS:
                 raise DataError(f"Factor {name!r} has over {col.MAX_LEVELS} levels, the limit.")
-        changing = [name for name in levels if len(cohort.covariate(name, levels[name]).changes)]
+        changing = [x for x in levels if len(self._covariate(cohort, x, levels[x]).changes)]
         return replace(
             self, state={"levels": levels, "changing": changing, "time": cohort.names.time}
         )
+
+    def compared_with(self, time: str) -> list[str]:
+        """List the columns that it compares with the time, as in I(t > switch) or maximum(t, x)."""
+        return [name for names in self._compared if time in names for name in names if name != time]
+
+    @cached_property
+    def _compared(self) -> list[list[str]]:
+        nodes = (node for tree in self.covariate_trees for node in ast.walk(tree))
+        return [
+            [name for name in columns_in(node) if name in self.columns]
+            for node in nodes
+            if isinstance(node, ast.Compare) or called(node) in ("minimum", "maximum", "abs")
+        ]
+
+    def _covariate(self, cohort: Cohort, name: str, levels: list[Any] | None) -> Covariate:
+        advice = ""
+        if name in self.compared_with(cohort.names.time):
+            advice = (
+                "If it is the time of something that never happened to them, write "
+                f"table[{name!r}] = table[{name!r}].fillna(np.inf)."
+            )
+        return cohort.covariate(name, levels, advice)
 
     @cached_property
     def _compares_time(self) -> bool:
@@ -196,13 +237,13 @@ class Formula:
         counts: Counts | None = None,
     ) -> pd.DataFrame:
         """Look up the covariates at each subject's time. Without `counts`, those are 0."""
-        values: dict[str, Any] = {cohort.names.time: time}
+        values: dict[str, Any] = {cohort.names.time: np.minimum(time, cohort.held_from)}
         for name in self.counted:
             values[COUNT + name] = np.zeros(len(time)) if counts is None else counts[name]
         if self._compares_time:
             values[HELD_TIME] = time
         for name, levels in self.state["levels"].items():
-            covariate = cohort.covariate(name, levels)
+            covariate = self._covariate(cohort, name, levels)
             if cohort.landmark is not None and name in self.state["changing"]:
                 timeline = covariate.timeline
                 late = timeline.time[timeline.bounds[subject]] > cohort.landmark[subject]
@@ -215,16 +256,41 @@ class Formula:
         """Return the design rows, shape (rows, columns). `ids` holds each row's id."""
         if not len(frame):
             return np.empty((0, len(self.terms if "labels" not in self.state else self.labels)))
-        factors = self._factor_values(frame)
-        if (values := self._products(factors, len(frame))) is None:
-            values = np.asarray(self._materialise(factors, frame), float, order="F")
+        values = self._columns(frame)
+        self._refuse_infinite(frame, values, ids)
         bad = ~np.isfinite(values)
         if bad.any():
-            labels = self._materialise(factors, frame).model_spec.column_names
+            labels = self._materialise(self._factor_values(frame), frame).model_spec.column_names
             label = labels[bad.any(axis=0).argmax()]
             advice = "A log needs values above 0. A value is never taken for a missed one."
             col.refuse(bad.any(axis=1), ids, f"{label!r} is not a finite number", advice)
         return values
+
+    def _columns(self, frame: pd.DataFrame) -> Floats:
+        factors = self._factor_values(frame)
+        if (values := self._products(factors, len(frame))) is None:
+            values = np.asarray(self._materialise(factors, frame), float, order="F")
+        return values
+
+    def _refuse_infinite(self, frame: pd.DataFrame, values: Floats, ids: Any) -> None:
+        """Allow an infinite covariate only where the rows do not depend on how large it is."""
+        for name, levels in self.state.get("levels", {}).items():
+            if levels is not None or name not in frame:
+                continue
+            column = frame[name].to_numpy()
+            if not (is_never := column == NEVER).any():
+                continue
+            doubled = self._columns(frame.assign(**{name: np.where(is_never, 2 * NEVER, column)}))
+            matters = (doubled != values).any(axis=1)
+            if self.beside.count(name) > sum(names.count(name) for names in self._compared):
+                matters |= is_never  # a function of associations reads it as a number
+            col.refuse(
+                matters,
+                ids,
+                f"Column {name!r} is infinite",
+                "That stands for a time that never comes, so it can only be compared with the "
+                f"time, as in I(t > {name}) or maximum(t - {name}, 0), and '{self}' does more.",
+            )
 
     def rows(
         self,
@@ -298,7 +364,7 @@ class Formula:
 
     def changes(self, cohort: Cohort) -> list[tuple[Ints, Floats]]:
         """List the subjects and times at which a covariate changes."""
-        covariates = [cohort.covariate(*item) for item in self.state["levels"].items()]
+        covariates = [self._covariate(cohort, *item) for item in self.state["levels"].items()]
         return [(c.timeline.subject[c.changes], c.timeline.time[c.changes]) for c in covariates]
 
     def __str__(self) -> str:

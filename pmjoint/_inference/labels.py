@@ -8,6 +8,7 @@ import numpy as np
 
 from .._data.cohort import LATENT_CLASS
 from .._kernel.likelihood import Likelihood
+from .._model.design import Design
 from .._model.hazard import HazardModel
 from .._model.priors import Priors
 from .._model.records import Records
@@ -17,6 +18,7 @@ from .space import Space
 
 _SUBJECTS, _TRIED = 2000, 200  # on whom the maps are found, and tried
 _ALL_ORDERS = 4  # classes, beyond which draws are compared only with swaps of two
+_SAME_LOG_LIKELIHOOD = 0.05  # of a subject, under the coarsest rule
 
 type Order = tuple[int, ...]  # new class c is old class order[c]
 
@@ -47,11 +49,30 @@ class Labels:
         params = space.at(np.random.default_rng(0).normal(0, 0.2, space.size)).params
         likelihood = Likelihood(records, 7, subjects=np.unique(subject)[:_TRIED])
         rule = likelihood.rule(rule_sequence(likelihood.rank)[0])
-        before = likelihood.pointwise(params, rule)
+        self._pointwise = lambda params: likelihood.pointwise(params, rule)
         self.is_symmetric = all(
-            np.allclose(likelihood.pointwise(self.matrix(o) @ params, rule), before, 1e-6, 1e-5)
-            for o in self._swaps()
+            self._fit_alike(self.matrix(o) @ params, params) for o in self._swaps()
         )
+
+    def _fit_alike(self, new: Floats, old: Floats) -> bool:
+        return np.allclose(self._pointwise(new), self._pointwise(old), 1e-6, 1e-5)
+
+    def relabelled(self, draws: Floats, order: Order) -> Floats | None:
+        """Relabel draws (..., parameters), also where the class is in `random=`.
+
+        Return None if the model has no parameters under which the new labels fit as the old did.
+        """
+        design, effects = self._design, self._design.effects
+        moved, change = draws @ self.matrix(order).T, np.eye(effects.q)  # b becomes change @ b
+        for predictor in design.sources.predictors.values():
+            z = self._columns[id(predictor.formulas["random"])]
+            change[np.ix_(predictor.effects, predictor.effects)] = self._solve(z, z, order)
+        if not np.allclose(change, np.eye(effects.q)):
+            _change_effects(design, moved, change)
+        first = (0,) * (draws.ndim - 1)
+        # Other coordinates for b place the nodes differently, so the two agree less closely.
+        gaps = self._pointwise(moved[first]) - self._pointwise(draws[first].copy())
+        return moved if np.abs(gaps).max() < _SAME_LOG_LIKELIHOOD else None
 
     def _swaps(self) -> Iterator[Order]:
         for a, b in combinations(range(self._k), 2):
@@ -135,3 +156,22 @@ class Labels:
                 np.minimum(distance, least),
             )
         return best
+
+
+def _change_effects(design: Design, params: Floats, change: Floats) -> None:
+    """Restate, in place, the covariance of b and any coefficients of b for `change` @ b."""
+    q, index = design.effects.q, design.effects.covariance_index(params.shape[-1])
+    (i, j), spread = np.triu_indices(q, 1), np.where(index >= 0, params[..., index], 0)
+    covariance = np.zeros((*params.shape[:-1], q, q)) + np.eye(q)
+    covariance[..., i, j] = covariance[..., j, i] = spread[..., q:]
+    covariance = change @ (covariance * spread[..., :q, None] * spread[..., None, :q]) @ change.T
+    sd = np.sqrt(np.diagonal(covariance, axis1=-2, axis2=-1))
+    spread = np.concatenate([sd, covariance[..., i, j] / (sd[..., i] * sd[..., j])], axis=-1)
+    params[..., index[index >= 0]] = spread[..., index >= 0]
+    inverse = np.linalg.pinv(change)
+    for cause in design.causes.values():
+        pairs = list(zip(cause.coef, cause.coefficients, strict=True))
+        for column in {c.column for c in cause.coefficients if c.effect is not None}:
+            own = {position: c.effect for position, c in pairs if c.column == column}
+            places = np.array(list(own.values()), np.intp)
+            params[..., list(own)] = params[..., list(own)] @ inverse[np.ix_(places, places)]

@@ -5,14 +5,14 @@ biased by about c / N. That is also the variance of the log of their mean weight
 against quadrature, and each subject gets as many candidates as it needs.
 """
 
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
 from .._kernel.likelihood import Likelihood
 from .._model.records import Records
 from .._quadrature.nodes import Nodes
-from .._quadrature.rules import FINE_TIME_NODES, pointwise_rule
+from .._quadrature.rules import pointwise_rule
 from .._simd.lanes import WIDTH, aligned
 from .._typing import Floats, Ints
 
@@ -25,7 +25,7 @@ _WIDE = 3.0  # the sd of every fourth candidate, under a marker with heavy tails
 
 
 @cache
-def _pool(q: int, has_heavy_tails: bool, same_lanes: bool) -> Nodes:
+def candidate_pool(q: int, has_heavy_tails: bool, same_lanes: bool = False) -> Nodes:
     """Return candidates for a standard normal, each with the log of its importance weight."""
     z = np.random.default_rng(0).standard_normal((_POOL, q, 1 if same_lanes else WIDTH))
     z = (z - z.mean(axis=0)) / z.std(axis=0)
@@ -46,13 +46,18 @@ def _candidates(likelihood: Likelihood, count: int, params: Floats, start: int |
     """
     if not likelihood.effects.is_continuous:
         return likelihood.rule(pointwise_rule(1)).nodes(params)
-    pool = _pool(likelihood.effects.q, likelihood.is_robust, start is not None)
+    pool = candidate_pool(likelihood.effects.q, likelihood.is_robust, start is not None)
     stretch = slice(start, None)
     return pool._replace(
         points=pool.points[stretch],
         log_weights=np.full(count, -np.log(count)),
         corrections=pool.corrections[stretch],
     )
+
+
+def candidates_needed(unevenness: Floats) -> Ints:
+    """Count them, given the squared coefficient of variation of each subject's weights."""
+    return _COUNTS[np.searchsorted(_COUNTS[:-1], unevenness / _BIAS)]
 
 
 def _groups(
@@ -73,8 +78,7 @@ def _groups(
     trials = [
         log_integrals(_candidates(likelihood, _TRIAL, params, i * _TRIAL)) for i in range(_TRIALS)
     ]
-    needed = _TRIAL * np.mean((np.array(trials) - exact) ** 2, axis=0) / _BIAS
-    counts = _COUNTS[np.searchsorted(_COUNTS[:-1], needed)]
+    counts = candidates_needed(_TRIAL * np.mean((np.array(trials) - exact) ** 2, axis=0))
     groups = []
     for count in np.unique(counts).tolist():
         chosen, own = np.flatnonzero(counts == count), likelihood
@@ -113,27 +117,3 @@ class EffectSampler:
                 parts.append(shard.draw(params, nodes, starts, rng.random))
             result[subjects] = np.concatenate(parts)
         return result
-
-
-def draw_alike(records: Records, subjects: Ints, draws: Floats) -> Floats:
-    """Draw b twice for each draw, from mirrored candidates. The shape is (2 draws, subjects, q).
-
-    All subjects use the same random numbers, so none depends on the batch that it is in.
-    """
-    everyone = Likelihood(records, FINE_TIME_NODES, subjects=subjects, cores=1)
-    result = np.empty((2 * len(draws), len(subjects), everyone.effects.q))
-    for chosen, likelihood, count in _groups(records, everyone, subjects, draws.mean(axis=0)):
-        rng = np.random.default_rng(0)
-        shares = (rng.permutation(len(draws)) + 0.5) / len(draws)
-        for i, (params, share) in enumerate(zip(draws, shares, strict=True)):
-            nodes = _candidates(likelihood, count, params, int(rng.integers(_POOL - count)))
-            mirrored = (
-                (nodes._replace(points=-nodes.points[:count]), share)
-                if count
-                else (nodes, 1 - share)
-            )
-            for j, (each, uniform) in enumerate([(nodes, share), mirrored]):
-                constant = partial(np.full, fill_value=uniform)
-                parts = [shard.draw(params, each, None, constant) for shard in likelihood.shards]
-                result[2 * i + j, chosen] = np.concatenate(parts)
-    return result

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,7 +27,6 @@ from .layout import (
     MEAN,
     NODES,
     POOLED,
-    POSTERIOR,
     PROGRAM,
     ROBUST,
     TABLE,
@@ -37,14 +37,28 @@ _NOTHING = np.empty((0, 0, WIDTH))
 _thread = threading.local()
 
 
+class DrawLanes(NamedTuple):
+    """Blocks that each hold one unit at `WIDTH` draws of the parameters, as predictions need."""
+
+    units: Ints  # (blocks,)
+    lane_draws: Ints  # (blocks, WIDTH): each lane's draw
+    draws: Floats  # see `integrate`
+
+
+_NO_DRAWS = DrawLanes(np.empty(0, np.intp), np.empty((0, WIDTH), np.intp), np.empty((0, 0)))
+
+
 class Blocks:
     """The integrals of `units` units, ready to evaluate.
 
     Arrays by unit go in and come out in the kernel's order, with shape (blocks, ..., WIDTH).
-    `scatter` and `gather` convert them.
+    `scatter` and `gather` convert them. With `by_draw`, each unit fills a block of its own, and
+    `run` takes `DrawLanes`.
     """
 
-    def __init__(self, groups: Sequence[Rows], units: int, design: Design) -> None:
+    def __init__(
+        self, groups: Sequence[Rows], units: int, design: Design, by_draw: bool = False
+    ) -> None:
         # A curve's inputs follow it.
         every = [
             (CURVED if rows.curve else rows.kind, each)
@@ -60,12 +74,15 @@ class Blocks:
         counts = counts.reshape(len(tables), units)
         # A model with no effects gets one that no row reads.
         self.effects, self.q = design.effects.q, max(design.effects.q, 1)
-        self.count = -(-units // WIDTH)
         self._covariance = design.effects.covariance_index(len(design.layout.rows))
-        # Units with as many rows go together, so that little is padding.
-        order = np.lexsort([np.arange(units), *counts[np.argsort(counts.var(axis=1))]])
-        self._position = np.argsort(order)
-        self._unit = np.pad(order, (0, -units % WIDTH), "edge").reshape(-1, WIDTH)
+        if by_draw:
+            self._position, self._unit = WIDTH * np.arange(units), np.arange(units)[:, None]
+        else:
+            # Units with as many rows go together, so that little is padding.
+            order = np.lexsort([np.arange(units), *counts[np.argsort(counts.var(axis=1))]])
+            self._position = np.argsort(order)
+            self._unit = np.pad(order, (0, -units % WIDTH), "edge").reshape(-1, WIDTH)
+        self.count = len(self._unit)
         self.ones = self.scatter(np.ones(units))
 
         varying, static = self._index(groups, kinds, tables, counts)
@@ -80,7 +97,7 @@ class Blocks:
         for t, columns in enumerate(varying):
             self._write(columns, counts[t], starts[:, t], depths[:, t])
         self._most_rows = int(depths[:, self._groups[:, TABLE]].sum(axis=1).max())
-        self._most_modes = MODES if self._groups[:, [ROBUST, LENGTH]].any() else 1
+        self.most_modes = MODES if self._groups[:, [ROBUST, LENGTH]].any() else 1
         self._derivatives = len(self._terms) + self.q**2
         self._no_offsets = np.zeros(self.count, np.intp)
         self._starts = _NOTHING
@@ -188,29 +205,16 @@ class Blocks:
             return values.ravel()[self._position]
         return values.swapaxes(1, 2).reshape(self.count * WIDTH, -1)[self._position]
 
-    def cells(self, index: Ints, extra: int) -> Ints:
-        """Locate each unit's results `index` (units, ...) in the flattened `extra` of `run`."""
-        block, lane = np.divmod(self._position, WIDTH)
-        return (index.T * WIDTH + block * extra * WIDTH + lane).T
-
     def nodes(self, params: Floats, nodes: Nodes) -> tuple[Floats, Floats]:
         """Return an adaptive rule's nodes, shape (units, nodes, q), and their log weights."""
         count = len(nodes.log_weights)
-        written = self.run(params, nodes, NODES, extra=count * self._most_modes * (self.q + 1))[2]
+        written = self.run(params, nodes, NODES, extra=count * self.most_modes * (self.q + 1))[2]
         written = self.gather(written).reshape(len(self._position), -1, self.q + 1)
         # Only as many copies of the rule as some unit has modes. Others repeat the first node.
         is_used = written[..., 0] > 1e-290
         used = count * (1 + np.flatnonzero(is_used.any(axis=0)).max(initial=0) // count)
         effects = np.where(is_used[..., None], written[..., 1:], written[:, :1, 1:])
         return effects[:, :used], np.log(np.maximum(written[:, :used, 0], 1e-300))
-
-    def posterior(self, params: Floats, nodes: Nodes) -> tuple[Floats, Floats, Floats]:
-        """Return the log integrals, and each node's share (units, nodes) and its b."""
-        count = len(nodes.log_weights) * self._most_modes
-        values, _, written = self.run(params, nodes, POSTERIOR, extra=count * (self.q + 1))
-        written = self.gather(written).reshape(len(self._position), count, self.q + 1)
-        used = 1 + np.flatnonzero(written[..., 0].any(axis=0)).max(initial=0)
-        return values, written[:, :used, 0], written[:, :used, 1:]
 
     def room_to_keep(self) -> Floats:
         """Allocate what takes each unit's own derivatives."""
@@ -229,22 +233,24 @@ class Blocks:
         extra: int = 0,
         offsets: Ints | None = None,
         kept: Floats | None = None,
+        lanes: DrawLanes = _NO_DRAWS,
     ) -> tuple[Floats, Floats, Floats]:
         """Return the log integrals, the gradient, and `extra` more results for each unit."""
         _announce_compilation()
         counts = len(self._groups), len(self._terms), len(self._constants), len(nodes.log_weights)
-        size = memory_size(self._most_rows, self.q, *counts, self._most_modes)
+        size = memory_size(self._most_rows, self.q, *counts, self.most_modes)
         if len(getattr(_thread, "memory", ())) < size + self._derivatives:
             _thread.memory = aligned(size + self._derivatives)
-        values = np.empty((self.count, WIDTH))
-        more = np.zeros((self.count, extra, WIDTH)) if extra else _NOTHING
+        extents = self._extents if lanes is _NO_DRAWS else self._extents[lanes.units]
+        values = np.empty((len(extents), WIDTH))
+        more = np.zeros((len(extents), extra, WIDTH)) if extra else _NOTHING
         gradient = integrate(
             params,
             self._guided if nodes.guided else self._groups,
             self._terms,
             self._constants,
             self._data,
-            self._extents,
+            extents,
             self._most_rows,
             self.q,
             self._covariance,
@@ -256,13 +262,15 @@ class Blocks:
             nodes.tolerance,
             nodes.rotated,
             self._starts if nodes.is_warm else _NOTHING,
+            lanes.draws,
+            lanes.lane_draws,
             task,
             self.ones if weights is None else weights,
             _thread.memory,
             values,
             more,
             _thread.memory[None, size : size + self._derivatives] if kept is None else kept,
-            GENERAL if self._most_modes > 1 else None,
+            GENERAL if self.most_modes > 1 else None,
             IN_PYTHON,
         )
         return values, gradient, more

@@ -35,7 +35,7 @@ def curved_terms(work: Work, first: Ints, groups: Ints, rounded: float) -> Lanes
                     value = at_node[first[g + 1 + a] + j - first[g], 0]
                 else:
                     x, y = registers[a, 0], registers[groups[g, PROGRAM + 3 * i + 2], 0]
-                    value, by_x, by_y = _operate(
+                    value, by_x, by_y = operate(
                         code, x, y, constants[i, 0], constants[i, 1], rounded
                     )
                 registers[i, 0], registers[i, 1], registers[i, 2], registers[i, 3] = (
@@ -67,7 +67,7 @@ def curved_terms(work: Work, first: Ints, groups: Ints, rounded: float) -> Lanes
 
 
 @routine
-def _operate(
+def operate(
     code: int, x: Lanes, y: Lanes, k: Lanes, m: Lanes, rounded: float
 ) -> tuple[Lanes, Lanes, Lanes]:
     """Return an operation's result, and its derivatives by x and y."""

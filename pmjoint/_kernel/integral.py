@@ -44,7 +44,6 @@ from .nested import nest_nodes
 from .nodes import (
     change_variables,
     choose_effects,
-    forecast,
     sum_nodes,
     write_nodes,
     write_posterior,
@@ -108,6 +107,8 @@ def integrate(
     tolerance: float,
     rotated: bool,
     starts: Floats,
+    draws: Floats,
+    lane_draws: Ints,
     task: int,
     unit_weights: Floats,
     memory: Floats,
@@ -144,13 +145,17 @@ def integrate(
         to this tolerance. If 0, they are values of b, and their weights are its prior.
     starts : (blocks, q, WIDTH)
         If not empty, each search for a mode starts here, and no other modes are sought.
+    draws, lane_draws : (draws, 2 parameters + 1 + q q) and (blocks, WIDTH)
+        If not empty, each lane has its own draw of the parameters in place of `params`. A draw is
+        [params, 1, log params] and then D^-1. The log integrals then lack the term -log |D| / 2,
+        and there is no gradient.
     unit_weights : (blocks, WIDTH)
         Weights for the gradient, or for DRAW, uniform random numbers.
     log_integrals : (blocks, WIDTH)
     extra : (blocks, any, WIDTH)
         Takes b (MEAN, DRAW), the nodes' shares (SHARES), the gradient by each node's log weight
-        and coordinates (POINTS_GRADIENT), each node's weight and b (NODES), its share and b
-        (POSTERIOR), or the risks at FORECAST rows.
+        and coordinates (POINTS_GRADIENT), each node's weight and b (NODES), or its share and b
+        (POSTERIOR).
     kept : (blocks or 1, terms + q q, WIDTH)
         Takes each unit's own derivatives, which REWEIGH reads.
     in_python : (1,)
@@ -190,7 +195,9 @@ def integrate(
     spread, spread_bar = np.empty(len(covariance)), np.empty(len(covariance))
     for i in range(len(covariance)):
         spread[i], spread_bar[i] = params[covariance[i]] if covariance[i] >= 0 else 0.0, 0.0
-    prior_constant = prior_precision(spread, q, prior, work.scratch) if adaptive else 0.0
+    by_draw, prior_constant = len(lane_draws) > 0, lanes(0.0)
+    if adaptive and not by_draw:
+        prior_constant = prior_precision(spread, q, prior, work.scratch)
     cells, weights, results = table(data), table(unit_weights), table(log_integrals)
 
     total_weight = lanes(0.0)
@@ -202,17 +209,24 @@ def integrate(
             _add_block(own, weight, terms, static, factors, totals, factors_bar, q, spare)
             continue
         first[0] = 0
-        active = placed = causes = first[0]  # with a literal 0, numba compiles their users twice
+        active = placed = first[0]  # with a literal 0, numba compiles their users twice
         for g in range(len(groups)):
             count = extent[groups[g, TABLE], 1]
             first[g + 1] = first[g] + (min(count, 1) if groups[g, POOLED] else count)
             active = first[g + 1] if groups[g, KIND] < FORECAST else active
             placed = first[g + 1] if groups[g, KIND] <= FORECAST else placed
-            causes += groups[g, KIND] == FORECAST
         for t in range(len(terms)):
-            for lane in range(WIDTH if terms[t, 4] >= 0 else 0):
-                second = terms[t, 3] + int(static[terms[t, 4], lane])
-                memory[t, lane] = factors[terms[t, 2]] * factors[second]
+            for lane in range(WIDTH if terms[t, 4] >= 0 or by_draw else 0):
+                second = terms[t, 3] + (int(static[terms[t, 4], lane]) if terms[t, 4] >= 0 else 0)
+                if by_draw:
+                    draw = lane_draws[block, lane]
+                    memory[t, lane] = draws[draw, terms[t, 2]] * draws[draw, second]
+                else:
+                    memory[t, lane] = factors[terms[t, 2]] * factors[second]
+        for i in range(q * q if by_draw else 0):
+            for lane in range(WIDTH):
+                spare[lane] = draws[lane_draws[block, lane], len(factors) + i]
+            prior[i] = table(spare)[0]
         expand(work.rows, q, first, groups, terms, coefficients, cells, extent, pooled)
         for i in range(q * q):
             work.precision[i] = prior[i]
@@ -279,11 +293,9 @@ def integrate(
         )
         results[block] = value
 
-        out = part(table(extra), block * extra.shape[1], max(causes, 1))
+        out = part(table(extra), block * extra.shape[1], 1)
         if task & POSTERIOR:
             write_posterior(work, q, z, r, used, shares, part(out, 0, q + 1))
-        elif causes:
-            forecast(work, active, (placed - active) // causes, causes, z, r, used, shares, out)
         elif task & (MEAN | DRAW):
             choose_effects(work, q, z, r, used, shares, weight, task == DRAW, out)
         elif task & SHARES:
@@ -320,7 +332,7 @@ def integrate(
         factors_bar[terms[t, 3]] += by_coefficient * factors[terms[t, 2]]
     for i in range(size):
         gradient[i] = factors_bar[i] + factors_bar[size + 1 + i] / (abs(params[i]) + 1e-300)
-    if adaptive:
+    if adaptive and not by_draw:
         prior_gradient(
             spread, q, prior, part(totals, len(terms), q), total_weight, work.scratch, spread_bar
         )

@@ -1,6 +1,6 @@
 """A study's likelihood: its rows, packed in shards for the kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -38,29 +38,37 @@ def pack(records: Records, run: Ints, time_nodes: int, markers: bool) -> tuple[S
     return shard(run, histories, groups, entry, entrants), products
 
 
-def cross_products(design: Design, groups: list[Rows]) -> Floats:
-    """Sum a a' over the rows that need nodes, at parameters with no special relation."""
+def loadings_that_need_nodes(design: Design, group: Rows) -> Iterator[Floats]:
+    """Yield the loadings (q, rows) of each predictor that makes the integrand other than normal.
+
+    They are at parameters with no special relation, and in each effect's own scale, so that
+    units hide no direction.
+    """
     values = factors(np.random.default_rng(0).uniform(1, 2, len(design.layout.rows)))
-    q = design.effects.q
-    total = np.zeros((q, q))
+    basis, large, _ = design.effects.scales
+    for rows in [group, *group.inputs] if group.kind <= slots.FORECAST or group.curve else []:
+        loadings = np.zeros((design.effects.q, len(rows.unit)))
+        for slot, column, first, second, _ in rows.terms:
+            if slot >= slots.LOADING:
+                loadings[slot - slots.LOADING] += values[first] * values[second] * column
+        yield (basis * large).T @ loadings
+
+
+def cross_products(design: Design, groups: list[Rows]) -> Floats:
+    """Sum a a' over the rows that need nodes, with each group counting alike."""
+    total = np.zeros((design.effects.q,) * 2)
     for group in groups:
-        for rows in [group, *group.inputs] if group.kind <= slots.FORECAST or group.curve else []:
-            loadings = np.zeros((q, len(rows.unit)))
-            for slot, column, first, second, _ in rows.terms:
-                if slot >= slots.LOADING:
-                    loadings[slot - slots.LOADING] += values[first] * values[second] * column
-            # In each effect's own scale, and each group alike, so that units hide no direction.
-            basis, large, _ = design.effects.scales
-            loadings = (basis * large).T @ loadings
+        for loadings in loadings_that_need_nodes(design, group):
             products = np.einsum("ij,kj->ik", loadings, loadings)
             total += products / (np.trace(products) or 1.0)
     return total
 
 
-def rank_of(products: Floats) -> int:
-    """Count the directions of b in which the integrand is not normal."""
-    sizes = np.sqrt(np.diag(products)) + 1e-300
-    return int((np.linalg.eigvalsh(products / sizes / sizes[:, None]) > 1e-12).sum())
+def rank_of(products: Floats) -> Any:
+    """Count the directions of b in which the integrand is not normal, from products (..., q, q)."""
+    sizes = np.sqrt(np.diagonal(products, axis1=-2, axis2=-1)) + 1e-300
+    scaled = products / sizes[..., None] / sizes[..., None, :]
+    return (np.linalg.eigvalsh(scaled) > 1e-12).sum(axis=-1)
 
 
 class Likelihood:
@@ -89,7 +97,7 @@ class Likelihood:
         self.has_markers = markers
         self.is_robust = records.design.may_have_modes
         self.has_entry = records.is_truncated
-        self.rank, self.entry_rank = map(rank_of, np.sum([each for _, each in built], axis=0))
+        self.rank, self.entry_rank = rank_of(np.sum([each for _, each in built], axis=0)).tolist()
 
     def rule(self, integration: Integration) -> Rule:
         return self.effects.rule(integration, self.rank)

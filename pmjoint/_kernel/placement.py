@@ -174,7 +174,7 @@ def standardise(work: Work, q: int, first: Ints, groups: Ints) -> None:
                 u += rows[j, LOADING + a] * work.mode[a]
             work.u[j, 0] = u
             if groups[g, KIND] == FORECAST:
-                work.u[j, 2] = rows[j, WEIGHT] * min(exp(u), 1.0 / (rows[j, EXTRA] + 1e-300))
+                work.u[j, 2] = rows[j, WEIGHT]
             for d in range(low):
                 work.s[j, d] = 0.0
         loadings, count = corner(rows, first[g], LOADING + low), first[g + 1] - first[g]

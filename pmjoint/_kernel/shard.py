@@ -140,11 +140,6 @@ class Shard:
         shares = self._combine(self.blocks.run(params, nodes)[0])[1].reshape(-1, self.classes)
         return np.add.reduceat(shares, self._starts // self.classes)
 
-    def posterior(self, params: Floats, nodes: Nodes) -> tuple[Floats, Floats]:
-        """Return each node's share of its subject's integral (units, nodes), and its b."""
-        values, shares, effects = self.blocks.posterior(params, nodes)
-        return shares * self._combine(values)[1][:, None], effects
-
     def draw(
         self, params: Floats, nodes: Nodes, offsets: Ints | None, uniform: Callable[[Any], Floats]
     ) -> Floats:

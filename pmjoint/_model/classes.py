@@ -75,9 +75,12 @@ class Membership:
         terms.append(Term(slots.WEIGHT, np.ones(len(subject)), one, one))
         return [Rows(slots.EVENT, np.arange(len(subject)), tuple(terms))]
 
-    def probabilities(self, cohort: Cohort, entry: Floats, params: Floats) -> Floats:
+    def probabilities(
+        self, cohort: Cohort, entry: Floats, params: Floats, subjects: Ints | None = None
+    ) -> Floats:
         """Return those before any outcome is seen, shape (..., subjects, classes)."""
-        design = self.formulas["terms"].rows(cohort, np.arange(len(cohort)), entry)
+        subjects = np.arange(len(cohort)) if subjects is None else subjects
+        design = self.formulas["terms"].rows(cohort, subjects, entry[subjects])
         odds = design @ params[..., self.by_class].mT
         return softmax(np.concatenate([np.zeros((*odds.shape[:-1], 1)), odds], axis=-1), axis=-1)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from .._data import columns as col
-from .._data.cohort import Cohort
+from .._data.cohort import NEVER, Cohort
 from .._data.outcomes import Outcomes
 from .._formula.formula import Formula
 from .._ragged import sort_keys
@@ -56,7 +56,7 @@ def numeric_values(cohort: Cohort, name: str) -> tuple[pd.Index, Floats]:
 
 
 def _plausible_range(values: Floats) -> list[float]:
-    values = values[np.isfinite(values)]
+    values = values[values < NEVER]
     if not len(values) or not (width := np.ptp(values)):
         return []
     # Rounding outwards keeps the two bounds from giving away two subjects' values.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from scipy.special import logit
 
 from .._data import columns as col
@@ -13,7 +14,7 @@ from .._errors import SpecificationError
 from .._formula.formula import Formula
 from .._formula.parsing import parse
 from .._spec.marker import Marker
-from .._terms.families import FAMILIES, Normal
+from .._terms.families import FAMILIES, Normal, Ordinal, StudentT
 from .._terms.parameters import Coordinate, Layout, decorrelate, log_normal
 from .._terms.zeros import WithZeros
 from .._typing import Floats, Ints
@@ -138,6 +139,29 @@ class MarkerModel(Measurement, Predictor):
         return isinstance(self.family, Normal) and not self.spec.has_limits and not self.second
 
     @property
+    def is_linear(self) -> bool:
+        """Whether its mean is its linear predictor."""
+        return isinstance(self.family, Normal | StudentT)
+
+    @property
+    def scores(self) -> Floats | None:
+        """An ordinal marker's levels as numbers. Levels that are not numbers count from 0."""
+        if self.categories is None:
+            return None
+        if all(map(pd.api.types.is_number, self.categories)):
+            return np.array(self.categories, float)
+        return np.arange(len(self.categories), dtype=float)
+
+    def on_scale(self, y: Floats) -> Floats:
+        """Turn values as the model holds them into the user's: an ordinal marker's scores."""
+        return y if self.scores is None else self.scores[np.asarray(y, np.intp)]
+
+    @property
+    def usual_trials(self) -> Floats:
+        """A prediction is for one trial and no offset, unless the number of trials is fixed."""
+        return np.array(self.spec.trials if isinstance(self.spec.trials, int) else 1.0, float)
+
+    @property
     def is_curved(self) -> bool:
         """Whether a value's density is a function of both predictors at once."""
         return self.has_scale or (isinstance(self.family, WithZeros) and self.family.is_inflated)
@@ -179,7 +203,19 @@ class MarkerModel(Measurement, Predictor):
         self, params: Floats, n: Floats, u: Floats, second: Floats | None = None
     ) -> tuple[Floats, Floats]:
         """Return the mean and variance of a value, given its predictors."""
-        return self.family.moments(u, n, *self.arguments(params, second))
+        if self.scores is None:
+            return self.family.moments(u, n, *self.arguments(params, second))
+        mean = self.mean(params, u)
+        return mean, self.mean(params, u, scores=self.scores**2) - mean**2
+
+    def mean(
+        self, params: Floats, u: Floats, second: Floats | None = None, scores: Floats | None = None
+    ) -> Floats:
+        """Return the mean that a prediction reports. An ordinal marker may take other `scores`."""
+        if self.scores is None:
+            return self.moments(params, self.usual_trials, u, second)[0]
+        cutpoints = self.arguments(params, None)[0]
+        return Ordinal.expectation(u, cutpoints, self.scores if scores is None else scores)
 
     def draw(
         self,

@@ -115,7 +115,7 @@ class Predictor:
         blocks, ids, cohort = [], cohort.ids[subject], cohort.for_markers or cohort
         for formula in self.parts:
             frame = formula.frame(cohort, subject, time if held is None else held, held is not None)
-            frame[cohort.names.time] = time
+            frame[cohort.names.time] = np.minimum(time, cohort.held_from)
             blocks.append(formula.evaluate(frame, ids).T)
         return np.vstack([*blocks, np.ones((len(self.groups), len(time)))])[self._skipped :].T
 

@@ -7,7 +7,9 @@ OFFSET, WEIGHT, VALUE, EXTRA, FIRST, SECOND, LOADING = range(7)
 EXPOSURE = 0  # g(u) = -exp(u): a time node of a cumulative hazard
 FAMILY = 1  # g is a family's log density
 CURVED = 2  # in the kernel: an EXPOSURE or an EVENT with a curve, or one of that curve's inputs
-FORECAST = 3  # a time node after the landmark, which is no part of the integrand
+FORECAST = (
+    3  # no part of the integrand: a direction of b that a prediction reads, and so needs nodes
+)
 EVENT = 4  # g(u) = u
 NORMAL = 5  # u is a residual with sd FIRST; the row stands for EXTRA values
 SERIAL = 6  # NORMAL, with correlation exp(-VALUE / SECOND) to the row before

@@ -31,7 +31,7 @@ class StayLengths(NamedTuple):
         """An event that began no stay has the length 0."""
         if not lengths.any():
             return cls.exponential(0.0)
-        steps = product_limit(lengths, 1.0 * has_ended[None])
+        steps = product_limit(lengths, has_ended[None].astype(float))
         chances = -np.diff(steps.survival)
         times, chances = steps.times[chances > 0], chances[chances > 0]
         if len(times) > _MOST_LENGTHS:
@@ -40,7 +40,7 @@ class StayLengths(NamedTuple):
             group = np.unique(percentile, return_inverse=True)[1]
             totals, chances = np.bincount(group, times * chances), np.bincount(group, chances)
             times = totals / chances
-        mean_excess = lengths.sum() / max(has_ended.sum(), 1)
+        mean_excess = lengths.sum() / max(int(has_ended.sum()), 1)
         return cls(times, chances, float(lengths.max()), float(mean_excess))
 
     @property

@@ -1,239 +1,249 @@
-"""Some subjects' rows for the time after their landmarks, and a `Chain`'s results under them."""
+"""The hazards of some units after what is known of them, packed for a solver."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from .._kernel.blocks import Blocks
-from .._kernel.shard import Shard
 from .._model import slots
-from .._model.courses import Courses
+from .._model.courses import Situation
+from .._model.design import Design
+from .._model.graph import RiskSet
+from .._model.program import Operation
 from .._model.records import Records
-from .._model.rows import Rows, Term, factors, for_units
-from .._quadrature.nodes import Nodes
-from .._quadrature.time import Breaks, time_rule
-from .._simd.lanes import WIDTH, aligned
+from .._model.rows import Rows
+from .._quadrature.rules import FINE_TIME_NODES
+from .._ragged import unit_rows
+from .._simd.lanes import aligned
 from .._typing import Floats, Ints
-from .chain import RESUME, Chain, Rate
-from .forward import GAPS, NEAR, memory_size, propagate
-
-_LEAST_NODES = 9  # for a hazard over the longest follow-up, which leaves two in a short step
-
-
-class Result(NamedTuple):
-    events: Floats  # (units, times, hazards): expected since the landmark
-    states: Floats  # (units, times, states + 1): the last is for those whom the chain stopped
+from . import stays
+from .chain import Chain, Rate, stopped_state
+from .panels import Panels, make_panels
+from .quantities import Process
+from .solvers import competing, forward
+from .solvers.rates import RateTable
+from .solvers.results import Nodes, Results
 
 
-class Past:
-    """What subjects' values and events say of their b, and the situations that they are in."""
+class Units(NamedTuple):
+    """Subjects in one latent class, each with one of the histories that it may have had."""
 
-    def __init__(self, records: Records, subjects: Ints, last: Floats, time_nodes: int) -> None:
-        design, histories = records.design, records.histories(subjects, time_nodes)
-        self.records, self.subject = records, histories.subject
-        self.owner, self.landmark = np.searchsorted(subjects, self.subject), histories.outcomes.end
-        units = np.arange(len(self.subject))
-        self.now = Courses(design.graph, histories.outcomes).at(units, self.landmark, False)
-        rows = records.event_rows(histories, time_nodes) + self._ahead(last)
-        rows += [for_units(each, self.subject) for each in records.marker_rows(subjects)]
-        blocks = Blocks(rows, len(units), design)
-        self._shard = Shard(len(subjects), blocks, self.owner, histories.log_weight)
+    records: Records
+    subject: Ints
+    now: Situation  # at the `start`
+    start: Floats  # the time until which its events were observed
+    times: Floats  # (units, 1 + times): the landmark, and then the times asked for
 
-    def _ahead(self, last: Floats) -> list[Rows]:
-        """Return a few rows of the future, which turn the nodes to the directions that it reads."""
-        design, one = self.records.design, self.records.design.layout.one
-        unit, span = np.repeat(np.arange(len(self.subject)), 2), last[self.subject] - self.landmark
-        time = self.landmark[unit] + np.tile([0.2, 0.8], len(span)) * span[unit]
-        rows = self.records.hazards_at(self.subject[unit], time)[0]
-        # A curve's inputs give directions too, whatever their levels.
-        for each in (each for own in list(rows) for each in own.inputs):
-            rows.append(
-                replace(each, terms=tuple(t for t in each.terms if t.slot >= slots.LOADING))
-            )
-        rows = [replace(each, curve=None) for each in rows]
-        rows = design.weighted(rows, span[unit] / 2, unit, slots.FORECAST)
-        return [each.plus(Term(slots.EXTRA, span[unit], one, one)) for each in rows]
-
-    def nodes(self, params: Floats, nodes: Nodes) -> tuple[Floats, Floats]:
-        """Return the nodes' weights and b, in blocks of lanes, as `propagate` takes them."""
-        weights, effects = self._shard.posterior(params, nodes)
-        spare = (0, -weights.shape[1] % WIDTH)
-        weights = np.pad(weights, ((0, 0), spare)).reshape(len(weights), -1, WIDTH)
-        effects = np.pad(effects, ((0, 0), spare, (0, 0)), "edge").reshape(*weights.shape, -1)
-        return weights, np.ascontiguousarray(effects.swapaxes(2, 3))
+    @property
+    def design(self) -> Design:
+        return self.records.design
 
 
-class Future:
-    """A chain's steps until each unit's `times`. They end at those, and at the edges of `cells`."""
+def ends_at_first_event(design: Design, process: Process, starts_early: bool) -> bool:
+    """Say if the process is one of competing risks, which needs no chain."""
+    kinds = {k: int(design.graph.kind[k]) for k in process.hazards}
+    return all(
+        design.graph.is_absorbing[kind]
+        or (k in process.stops and not starts_early and kind not in design.stay_lengths)
+        for k, kind in kinds.items()
+    )
 
-    def __init__(self, past: Past, chain: Chain, times: Floats, cells: int) -> None:
-        self._past, self._chain, self._design = past, chain, past.records.design
-        self._times, self._cell_count = times.shape[1], cells
-        span = times[:, -1] - past.landmark
-        edges = past.landmark[:, None] + span[:, None] * np.arange(1, cells) / cells
-        ends = np.c_[times, edges]
-        order = np.argsort(ends, axis=1, kind="stable")
-        self._reported = 1 * (order < self._times)
-        self._cells = 1 + np.cumsum(1 - self._reported, axis=1) - (1 - self._reported)
-        self._ends = np.take_along_axis(ends, order, axis=1)
-        self._starts = np.c_[past.landmark, self._ends[:, :-1]]
-        lengths = self._ends - self._starts
-        shares = lengths * cells / (span[:, None] + 1e-300)
-        self._widths = np.stack([lengths + 1e-300, shares], axis=2)
-        graph = self._design.graph
-        repeats = (graph.is_recurrent & (_means(self._design)[:-1] == 0))[graph.kind]
-        restarted = [
-            (r.hazard, repeats[r.hazard]) if r.is_restarted else (-1, 0) for r in chain.rates
+
+class CompetingFuture:
+    """A process that ends at its first event. Each `level` has twice the panels of the last."""
+
+    def __init__(self, units: Units, process: Process, level: int) -> None:
+        graph, hazards = units.design.graph, sorted(process.hazards)
+        self._start, self._ends = units.now.state, units.times - units.start[:, None]
+        self.panels = _panels(units, hazards, self._ends, level, 2**level)
+        rates = [Rate(k, (0,) * len(graph.risk_set(k).counted), False) for k in hazards]
+        self.rows = _hazard_rows(units, rates, self.panels)
+        weights = _weights(units, rates, process, self.panels)
+        weights *= graph.at_risk[np.ix_(self._start, hazards)][self.panels.unit]
+        self._rates = _pack(self.rows, weights, self.panels.bounds, units.design.effects.q)
+        states = [
+            stopped_state(graph) if k in process.stops else 1 + graph.kind[k] for k in hazards
         ]
-        self._restarted = np.array(restarted, np.intp).reshape(-1, 2)
-        self._nodes = max(_LEAST_NODES, cells // 3)
+        self._outcomes = np.array([*zip(hazards, states, strict=True)], np.intp).reshape(-1, 2)
 
-        self._rows: list[Rows] = []
-        self._bounds = np.zeros((*ends.shape, len(chain.rates), 2), np.intp)
-        self._baselines: dict[int, Callable[[Floats], tuple[Floats, Floats]]] = {}
-        for k, is_restarted in dict.fromkeys((r.hazard, r.is_restarted) for r in chain.rates):
-            self._add_rates(
-                [r for r in chain.rates if (r.hazard, r.is_restarted) == (k, is_restarted)]
-            )
-            if is_restarted:
-                self._baselines[k] = self._gap_baseline(k, span / cells)
-        self._log_weights = np.log(
-            np.concatenate([[], *(r.terms[-1].column for r in self._rows)]) + 1e-300
+    def solve(self, nodes: Nodes, results: Results) -> None:
+        memory = aligned(self._rates.memory_size)
+        times = self.panels.time, self._ends
+        competing.compete(nodes, self._rates, self._outcomes, self._start, *times, memory, results)
+
+
+class ChainFuture:
+    """A process that goes on after its events, under the cells of a `Chain`."""
+
+    def __init__(self, units: Units, process: Process, chain: Chain, level: int) -> None:
+        self._moves, rates, starts = chain.tabulate()
+        asked = units.times - units.start[:, None]
+        widths = np.where(asked[:, -1] > 0, asked[:, -1], 1.0) / chain.cells
+        edges = asked[:, -1:] * np.arange(1, chain.cells) / chain.cells
+        order = np.argsort(np.c_[asked, edges], axis=1, kind="stable")
+        ends = np.take_along_axis(np.c_[asked, edges], order, axis=1)
+        lengths, is_edge = np.diff(ends, axis=1, prepend=0), 1 * (order >= asked.shape[1])
+        self._steps = forward.Steps(
+            starts[units.now.state, units.now.paused],
+            1 + np.cumsum(is_edge, axis=1) - is_edge,
+            lengths,
+            widths,
+            1 - is_edge,
+            *_stay_hazards(units, chain, lengths, widths),
         )
-        self._start = chain.start(past.now.state, past.now.paused)
-        self._targets = np.empty(len(chain.moves), np.intp)
-        self._memory = aligned(memory_size(len(chain.states), len(chain.moves), len(chain.rates)))
+        self.panels = _panels(units, sorted(process.hazards), ends, level, 1)
+        self.rows = _hazard_rows(units, rates, self.panels)
+        weights = _weights(units, rates, process, self.panels)
+        self._rates = _pack(self.rows, weights, self.panels.bounds, units.design.effects.q)
+        self._gaps = _gap_baselines(units, rates, widths, chain.cells, level)
 
-    def _add_rates(self, rates: list[Rate]) -> None:
-        """Add the rows of one hazard at several counts, or those of the ends of stays."""
-        past, design, (k, _, is_restarted) = self._past, self._design, rates[0]
-        steps, start, end = self._ends.shape[1], self._starts.ravel(), self._ends.ravel()
-        added = np.reshape([rate.added for rate in rates], (len(rates), len(rates[0].added)))
-        if k == RESUME:
-            step = np.arange(len(start))
-            weight = ((end - start) / _means(design)[added]).ravel()
-            rows = Rows(slots.EXPOSURE, step, ())
-        else:
-            risk_set, unit = design.graph.risk_set(k), np.arange(len(start)) // steps
-            origin, breaks = (
-                past.now.origin(risk_set)[unit],
-                past.records.breaks(self._nodes, risk_set),
-            )
-            step, clock, weight = design.time_nodes(
-                past.subject[unit], start, end, breaks, self._nodes, risk_set, origin=origin
-            )
-            counts = past.now.counted(design.graph, risk_set)[unit[step]] + added[:, None]
-            subject, clock = (
-                np.tile(past.subject[unit[step]], len(rates)),
-                np.tile(clock, len(rates)),
-            )
-            time, weight = np.tile(origin[step], len(rates)) + clock, np.tile(weight, len(rates))
-            so_far = {name: counts[..., j].ravel() for j, name in enumerate(risk_set.counted)}
-            (rows,) = design.hazards(
-                past.records.cohort, subject, time, [k], False if is_restarted else clock, so_far
-            )
-        first = sum(len(each.unit) for each in self._rows)
-        bounds = np.searchsorted(step, np.arange(len(start) + 1))
-        for j, rate in enumerate(rates):
-            own = np.c_[bounds[:-1], bounds[1:]] + first + j * len(step)
-            self._bounds[:, :, self._chain.rates.index(rate)] = own.reshape(-1, steps, 2)
-        self._rows += design.weighted(
-            [rows], weight, np.tile(step // steps, len(rates)), slots.EXPOSURE
+    def solve(self, nodes: Nodes, results: Results) -> None:
+        chain, rates, gaps = self._moves, self._rates, self._gaps
+        size = forward.memory_size(chain, rates, gaps, results.values.shape[2])
+        memories = [aligned(each) for each in (size, rates.memory_size, gaps.table.memory_size)]
+        targets = np.empty(len(chain.moves), np.intp)
+        forward.propagate(nodes, chain, self._steps, rates, gaps, targets, *memories, results)
+
+
+def _panels(units: Units, hazards: list[int], ends: Floats, level: int, splits: int) -> Panels:
+    """Make panels that break wherever one of these hazards may jump or bend."""
+    design, everyone = units.design, np.arange(len(units.subject))
+    owners, times, poles = [everyone[:0]], [np.empty(0)], []
+    for risk_set in dict.fromkeys(map(design.graph.risk_set, hazards)):
+        breaks, origin = units.records.breaks(FINE_TIME_NODES, risk_set), units.now.origin(risk_set)
+        owner, row = unit_rows(breaks.subject, units.subject)
+        shared = np.c_[np.tile(breaks.common, (len(origin), 1)), origin[:, None] + breaks.knots]
+        owners += [owner, np.repeat(everyone, shared.shape[1])]
+        times += [breaks.time[row], shared.ravel()]
+        if any(cause.baseline.is_singular for cause in design.select(risk_set.hazards)):
+            poles.append(units.start - origin)
+    owner = np.concatenate(owners)
+    cuts = owner, np.concatenate(times) - units.start[owner]
+    return make_panels(ends, cuts, np.min(poles, axis=0) if poles else None, level, splits)
+
+
+def _counts(units: Units, risk_set: RiskSet, unit: Ints, added: Floats) -> dict[str, Floats]:
+    """Return the counts that these hazards read, by row, once `added` more events have come."""
+    so_far = units.now.counted(units.design.graph, risk_set)[unit] + added
+    return dict(zip(risk_set.counted, so_far.T, strict=True))
+
+
+def _hazard_rows(units: Units, rates: list[Rate], panels: Panels) -> list[Rows]:
+    """Return each rate's log hazard at the nodes. Rates that are alike share one evaluation."""
+    design, size, found = units.design, len(panels.unit), {}
+    alike: dict[tuple[RiskSet, bool], list[Rate]] = {}
+    for rate in rates:
+        alike.setdefault((design.graph.risk_set(rate.hazard), rate.is_restarted), []).append(rate)
+    for (risk_set, is_restarted), own in alike.items():
+        hazards = list(dict.fromkeys(rate.hazard for rate in own))
+        variants = list(dict.fromkeys(rate.added for rate in own))
+        unit, elapsed = np.tile(panels.unit, len(variants)), np.tile(panels.time, len(variants))
+        added = np.repeat(np.reshape(variants, (len(variants), len(risk_set.counted))), size, 0)
+        clock = (units.start - units.now.origin(risk_set))[unit] + elapsed
+        rows = design.hazards(
+            units.records.cohort,
+            units.subject[unit],
+            units.start[unit] + elapsed,
+            hazards,
+            False if is_restarted else clock,
+            _counts(units, risk_set, unit, added),
         )
-
-    def _gap_baseline(self, k: int, width: Floats) -> Callable[[Floats], tuple[Floats, Floats]]:
-        """Return what gives a gap baseline's means (units, cells) and totals, from the parameters.
-
-        The restart is anywhere in its cell, and the time anywhere in a later one. So the gap
-        between them has a triangular density.
-        """
-        past, (cause,), cells = self._past, self._design.select([k]), self._cell_count
-        strata = cause.strata_at(past.records.cohort, past.subject, past.landmark + width)
-        stratum, baseline = strata.argmax(axis=1), cause.baseline
-        widths, which = np.unique(np.where(width > 0, width, 1.0), return_inverse=True)
-        edges = np.union1d(GAPS, np.arange(max(cells, NEAR) + 1))
-        low, high = (np.outer(widths, each).ravel() for each in (edges[:-1], edges[1:]))
-        breaks = Breaks(
-            np.array([*baseline.knots, baseline.horizon]), np.empty(0, np.intp), np.empty(0)
-        )
-        piece, gap, weight = time_rule(
-            np.zeros(len(low), np.intp),
-            low,
-            high,
-            breaks,
-            10,
-            self._design.horizon,
-            baseline.is_singular,
-        )
-        rows, owner = cause.baseline_rows(gap), piece // (len(edges) - 1)
-        lag = edges[piece % (len(edges) - 1)].astype(np.intp)
-        cell, rising = owner * len(edges) + lag, gap / widths[owner] - lag
-        size, at_gaps = len(widths) * len(edges), np.searchsorted(edges, GAPS) - 1
-
-        def evaluate(values: Floats) -> tuple[Floats, Floats]:
-            means, totals = [], []
-            for mass in np.exp(rows.slot(slots.OFFSET, values)).reshape(-1, len(gap)) * weight:
-                both = np.bincount(cell, mass * (1 - rising), size) + np.bincount(
-                    cell + 1, mass * rising, size
-                )
-                means.append(both.reshape(len(widths), -1)[:, :cells] / widths[:, None])
-                pieces = np.bincount(piece, mass, len(low)).reshape(len(widths), -1)
-                totals.append(pieces.cumsum(axis=1)[:, at_gaps])
-            return np.array(means)[stratum, which], np.array(totals)[stratum, which]
-
-        return evaluate
-
-    def run(self, params: Floats, weights: Floats, effects: Floats) -> Result:
-        """`weights` and `effects` are from `Past.nodes`."""
-        values, chain, graph = factors(params), self._chain, self._design.graph
-
-        def slot(which: int) -> Floats:
-            return np.concatenate([[], *(rows.slot(which, values) for rows in self._rows)])
-
-        loadings = np.array([slot(slots.LOADING + d) for d in range(effects.shape[2])])
-        baselines = np.zeros((len(weights), len(graph.hazards), self._cell_count))
-        totals = np.zeros((len(weights), len(graph.hazards), len(GAPS)))
-        for k, evaluate in self._baselines.items():
-            baselines[:, k], totals[:, k] = evaluate(values)
-        events = np.zeros((len(weights), self._times, len(graph.hazards)))
-        states = np.zeros((len(weights), self._times, len(graph.at_risk) + 1))
-        bends = np.zeros(
-            (effects.shape[1], len(self._log_weights) * self._design.has_curved_hazards, WIDTH)
-        )
-        for rows, end in zip(self._rows, np.cumsum([len(r.unit) for r in self._rows]), strict=True):
-            if rows.curve is not None:
-                bend = rows.bend(values, effects.transpose(1, 3, 0, 2))
-                bends[:, end - len(rows.unit) : end] = np.atleast_2d(bend).swapaxes(-1, -2)
-        propagate(
-            weights,
-            effects,
-            slot(slots.OFFSET) + self._log_weights,
-            loadings,
-            bends,
-            self._bounds,
-            baselines,
-            totals,
-            self._restarted,
-            self._cells,
-            self._widths,
-            self._reported,
-            self._start,
-            chain.moves,
-            chain.number,
-            chain.states,
-            chain.situations_by,
-            chain.moves_by,
-            self._targets,
-            self._memory,
-            events,
-            states,
-        )
-        return Result(np.cumsum(events, axis=1), states)
+        for rate in own:
+            first = variants.index(rate.added) * size
+            each = rows[hazards.index(rate.hazard)]
+            found[rate] = each.take(slice(first, first + size), panels.unit)
+    return [found[rate] for rate in rates]
 
 
-def _means(design):  # type: ignore[no-untyped-def]
-    means = np.zeros(len(design.begins_stay))
-    means[list(design.stay_lengths)] = [each.mean for each in design.stay_lengths.values()]
-    return means
+def _weights(units: Units, rates: list[Rate], process: Process, panels: Panels) -> Floats:
+    is_after = panels.time > (units.times[:, 0] - units.start)[panels.unit]
+    is_ignored = np.array([rate.hazard in process.ignored for rate in rates], bool)
+    return panels.weight[:, None] * ~(is_after[:, None] & is_ignored)
+
+
+def _stay_hazards(
+    units: Units, chain: Chain, lengths: Floats, widths: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """Return the last three fields of `forward.Steps`."""
+    shares = np.ones((len(widths), 1 + 2 * len(chain.stays)))
+    present = np.zeros(lengths.shape)
+    later = np.zeros((len(widths), len(chain.stays), chain.cells))
+    for i, kind in enumerate(chain.stays):
+        own, is_in = units.design.stay_lengths[kind], units.now.paused == kind
+        shares[:, 1 + 2 * i], later[:, i] = stays.later_stays(own, widths, chain.cells)
+        shares[:, 2 + 2 * i] -= shares[:, 1 + 2 * i]
+        elapsed = units.start - units.now.origins[:, 1 + kind]
+        present[is_in] = stays.present_stay(own, elapsed[is_in], lengths[is_in])
+    return shares, present, later
+
+
+def _gap_baselines(
+    units: Units, rates: list[Rate], widths: Floats, cells: int, level: int
+) -> forward.GapBaselines:
+    design, graph = units.design, units.design.graph
+    restarted = [rate for rate in rates if rate.is_restarted]
+    causes, everyone = design.select([rate.hazard for rate in restarted]), np.arange(len(widths))
+    ends = np.union1d(forward.GAPS, np.arange(1, max(cells, forward.NEAR) + 1))
+    knots = np.unique([x for c in causes for x in (*c.baseline.knots, c.baseline.horizon)])
+    cuts = np.repeat(everyone, len(knots)), np.tile(knots, len(widths))
+    since_pole = 0 * widths if any(c.baseline.is_singular for c in causes) else None
+    panels = make_panels(np.outer(widths, ends) * bool(restarted), cuts, since_pole, level + 4, 1)
+    rows = []
+    for rate, cause in zip(restarted, causes, strict=True):
+        counts = _counts(units, graph.risk_set(rate.hazard), everyone, np.array(rate.added))
+        soon = np.nextafter(units.start, np.inf)
+        strata = _strata_at(cause, units.records.cohort, units.subject, soon, counts)
+        terms = cause.baseline_terms(panels.time, strata[panels.unit])
+        rows.append(Rows(slots.EXPOSURE, panels.unit, tuple(terms)))
+    weights = np.repeat(panels.weight[:, None], len(rows), axis=1)
+    lags = np.floor(np.r_[0, ends[:-1]]).astype(np.intp)
+    lag_of_row = np.repeat(np.tile(lags, len(widths)), np.diff(panels.bounds).ravel())
+    repeats = (graph.is_recurrent & ~design.begins_stay[:-1])[graph.kind]
+    of_rates = [
+        (restarted.index(r), repeats[r.hazard]) if r.is_restarted else (-1, 0) for r in rates
+    ]
+    return forward.GapBaselines(
+        _pack(rows, weights, panels.bounds, 0),
+        lags,
+        panels.time / widths[panels.unit] - lag_of_row,
+        np.searchsorted(ends, forward.GAPS),
+        np.array(of_rates, np.intp).reshape(-1, 2),
+    )
+
+
+def _strata_at(cause, cohort, subject, time, counts):  # TEMPORARY
+    return cause.strata_at(cohort, subject, time)
+
+
+def _pack(rows: Sequence[Rows], weights: Floats, bounds: Ints, q: int) -> RateTable:
+    """Lay out each rate's rows, and the inputs of any curve, as the solvers read them."""
+    predictors: list[Rows] = []
+    rates, operations = [], list[Operation]()
+    for each in rows:
+        program = each.curve.program if each.curve else ()
+        rates.append((len(predictors), len(operations), len(operations) + len(program)))
+        predictors += [replace(each, curve=None), *each.inputs]
+        operations += program
+    first_rows = np.minimum(bounds[:, 0], len(weights) - 1)
+    terms, columns, levels = [], [], [np.zeros(len(bounds), np.intp)]
+    for i, each in enumerate(predictors if len(weights) else ()):
+        for slot, column, first, second, level in each.terms:
+            place = i * (1 + q) + (0 if slot == slots.OFFSET else 1 + slot - slots.LOADING)
+            terms.append((place, first, second, -1 if level is None else len(levels)))
+            columns.append(column)
+            if level is not None:
+                levels.append(level[first_rows])
+    return RateTable(
+        np.ascontiguousarray(np.reshape(columns, (len(columns), len(weights))).T, float),
+        np.array(terms, np.intp).reshape(-1, 4),
+        np.ascontiguousarray(np.transpose(levels), np.intp),
+        np.ascontiguousarray(weights),
+        np.array(rates, np.intp).reshape(-1, 3),
+        np.array([op[:3] for op in operations], np.intp).reshape(-1, 3),
+        np.array([op[3:] for op in operations], np.float64).reshape(-1, 2),
+        np.ascontiguousarray(bounds),
+        q,
+        len(predictors) * (1 + q),
+        int((bounds[:, -1] - bounds[:, 0]).max()),
+    )

@@ -1,117 +1,73 @@
-"""Chooses each subject's rules for a prediction.
+"""The ladders of quadrature rules from which each subject's predictions take theirs."""
 
-Every draw is evaluated under a cheap rule. At the draws' mean, each subject's rules over b and
-over time are refined until they settle, and the draws are scaled by the ratio of the two results.
-"""
-
-from collections.abc import Callable
-from typing import Any
+from functools import lru_cache
+from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.special import logsumexp
 
-from .._inference.diagnostics import thinned
-from .._inference.pointwise import refine
-from .._model.design import Design
-from .._quadrature.rules import (
-    Integration,
-    finer_in_time,
-    finer_over_effects,
-    history_rules,
-    rough_rule,
-)
-from .._typing import Floats, Ints
+from .._quadrature.nodes import gauss_hermite, sobol
+from .._typing import Floats
 
-_CHEAP, _SETTLED = 0.003, 4e-4  # the errors of the two rules
-_DRAWS_A_LOOK, _LOOKS = 16, (3, 20)  # the share of draws that check the cheap one, and their limits
-_SHARED = 1.5  # times as many subjects, whom it is cheaper to evaluate than to leave out
-_LARGE_COUNT = 2.0  # past which the errors are relative
-
-type Evaluate = Callable[[Floats, Integration], Floats]  # to (draws, subjects, columns, times)
+# Nodes along the direction of b that matters most, in which a risk can be as steep as a step.
+_ALONG_FIRST = (5, 8, 13, 21, 35, 61, 111, 201, 401)
+# Past this many, evenly spaced nodes follow a step better than Gauss-Hermite's, which spread out.
+_MOST_GAUSS_HERMITE = 21
+_REACH = 7.0  # sds, of evenly spaced nodes
+# Nodes along each of the next directions, and for more directions than that, Sobol' points in all.
+_ALONG_OTHERS = ((3, 2, 2), (5, 3, 3), (8, 5, 4), (13, 7, 5), (21, 11, 7), (41, 15, 8))
+_SOBOL_POINTS = (32, 128, 512, 2048)
+_LEAST_LOG_WEIGHT = -28.0  # the corners of a grid below this are left out
+MOST_NODES = 20_000
+DIRECTIONS = ("first", "others", "time")
 
 
-def _on_scale(results: Floats) -> Floats:
-    """Give each subject a row of its results, on a scale on which their errors compare."""
-    rows = results.swapaxes(0, 1).reshape(results.shape[1], -1)
-    return _LARGE_COUNT * np.arcsinh(rows / _LARGE_COUNT)
+class Rule(NamedTuple):
+    """A step on each of three ladders, for a subject whose b needs nodes in `rank` directions."""
+
+    rank: int
+    first: int = 0
+    others: int = 0
+    time: int = 0
+
+    def finer(self, directions: tuple[str, ...], finest_time: int) -> Self:
+        """Go one step up each of these ladders, as far as they go."""
+        others = _SOBOL_POINTS if self.rank > 1 + len(_ALONG_OTHERS[0]) else _ALONG_OTHERS
+        tops = {
+            "first": len(_ALONG_FIRST) - 1 if self.rank else 0,
+            "others": len(others) - 1 if self.rank > 1 else 0,
+            "time": finest_time,
+        }
+        rule = self
+        for name in directions:
+            if getattr(rule, name) < tops[name]:
+                finer = rule._replace(**{name: getattr(rule, name) + 1})
+                rule = finer if len(finer.nodes()[1]) <= MOST_NODES else rule
+        return rule
+
+    def nodes(self) -> tuple[Floats, Floats]:
+        """Return standard normal nodes, shape (nodes, rank), and their log weights."""
+        return _nodes(max(self.rank, 1), self.first, self.others)
 
 
-class _Results:
-    """Subjects' results under any rule. Rows are dear, so they are built as seldom as can be."""
-
-    def __init__(
-        self, count: int, prepare: Callable[[Ints, int], Evaluate], centre: Floats
-    ) -> None:
-        self._count, self._prepare, self._centre = count, prepare, centre
-        self._built: dict[int, list[tuple[Ints, Evaluate]]] = {}
-        self._at_centre: dict[Integration, Floats] = {}
-
-    def __call__(self, chosen: Ints, rule: Integration, draws: Floats) -> Floats:
-        """Evaluate sorted subjects, among others if rows are at hand for not too many more."""
-        assert rule.time_nodes is not None
-        built = self._built.setdefault(rule.time_nodes, [])
-        for subjects, evaluate in built:
-            if len(subjects) < _SHARED * len(chosen) and np.isin(chosen, subjects).all():
-                return evaluate(draws, rule).take(np.searchsorted(subjects, chosen), axis=1)
-        built.append((chosen, self._prepare(chosen, rule.time_nodes)))
-        return built[-1][1](draws, rule)
-
-    def at_centre(self, chosen: Ints, rule: Integration) -> Floats:
-        if not self._knows(chosen, rule):
-            (found,) = self(chosen, rule, self._centre)
-            unknown = np.full((self._count, *found.shape[1:]), np.nan)
-            self._at_centre.setdefault(rule, unknown)[chosen] = found
-        return self._at_centre[rule][chosen]
-
-    def best_at_centre(self, chosen: Ints, rule: Integration) -> Floats:
-        """Take the finer rule over time that confirmed this one, if any did."""
-        finer = finer_in_time(rule)
-        return self.at_centre(chosen, finer if finer and self._knows(chosen, finer) else rule)
-
-    def _knows(self, chosen: Ints, rule: Integration) -> bool:
-        return rule in self._at_centre and not np.isnan(self._at_centre[rule][chosen]).any()
+def _line(count: int) -> tuple[Floats, Floats]:
+    if count <= _MOST_GAUSS_HERMITE:
+        return gauss_hermite((count,))
+    points = np.linspace(-_REACH, _REACH, count)
+    return points[:, None], -(points**2) / 2 - logsumexp(-(points**2) / 2)
 
 
-def evaluate_draws(
-    design: Design,
-    ids: Any,
-    prepare: Callable[[Ints, int], Evaluate],
-    draws: Floats,
-    first: Integration | None,
-    what: str,
-) -> Floats:
-    """`prepare` takes some of the subjects and a number of time nodes.
-
-    The fine rules start from `first`. Without it, a rough rule stands, unchecked.
-    """
-    results = _Results(len(ids), prepare, draws.mean(axis=0, keepdims=True))
-    if first is None:
-        return results(np.arange(len(ids)), rough_rule(design.directions), draws)
-
-    looks = thinned(draws, int(np.clip(len(draws) // _DRAWS_A_LOOK, *_LOOKS)))
-
-    def measure(chosen: Ints, rule: Integration) -> Floats:
-        return _on_scale(results.at_centre(chosen, rule)[None])
-
-    def measure_widely(chosen: Ints, rule: Integration) -> Floats:
-        # A rule can be right at the centre by luck, and wrong in how it follows the draws.
-        others = results(chosen, rule, looks)
-        return np.c_[measure(chosen, rule), _on_scale(others)]
-
-    def finer(rule: Integration) -> Integration | None:
-        if not design.effects.is_continuous:
-            return None
-        return finer_over_effects(rule, design.effects.q, design.directions)
-
-    groups = list(refine(len(ids), first, measure, _SETTLED, finer, what, ids))
-    fine = np.concatenate([results.best_at_centre(*group) for group in groups])
-    fine = fine[np.argsort(np.concatenate([chosen for chosen, _ in groups]))]
-    if not np.ptp(draws, axis=0).any():
-        return np.tile(np.maximum(fine, 0), (len(draws), 1, 1, 1))
-    found, cheap = np.empty((len(draws), *fine.shape)), history_rules(design.directions)[0]
-    for chosen, rule in refine(len(ids), cheap, measure_widely, _CHEAP, finer, None, ids):
-        each, mean = results(chosen, rule, draws), results.at_centre(chosen, rule)
-        # Near 0 a ratio is noise, so there the correction is a difference.
-        change = (fine[chosen] - mean) / (mean + 1e-6)
-        each *= 1 + change
-        found[:, chosen] = np.add(each, 1e-6 * change, out=each)
-    return np.maximum(found, 0, out=found)
+@lru_cache(maxsize=128)
+def _nodes(rank: int, first: int, others: int) -> tuple[Floats, Floats]:
+    if rank > 1 + len(_ALONG_OTHERS[0]):
+        count = _SOBOL_POINTS[others]
+        count = max(count, 2 ** int(np.ceil(np.log2(4 * rank))))  # or they would not span b
+        factors = [(sobol(count, rank - 1, 0)[..., 0], np.full(count, -np.log(count)))]
+    else:
+        factors = [_line(count) for count in _ALONG_OTHERS[others][: rank - 1]]
+    points, log_weights = _line(_ALONG_FIRST[first])
+    for more, their_weights in factors:
+        points = np.c_[np.repeat(points, len(more), axis=0), np.tile(more, (len(points), 1))]
+        log_weights = np.add.outer(log_weights, their_weights).ravel()
+    is_kept = log_weights > _LEAST_LOG_WEIGHT
+    return points[is_kept], log_weights[is_kept]

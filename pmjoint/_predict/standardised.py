@@ -1,12 +1,8 @@
-"""Population curves under given settings of covariates, averaged over subjects and their effects.
+"""Population curves under settings of covariates, averaged over subjects and their effects."""
 
-A few subjects are evaluated roughly at every draw, and many at some draws. The two averages
-differ nearly linearly in the parameters, so a regression gives the other draws. At the draws'
-mean, the rough rules' error and the subjects left out are then measured, and put right.
-"""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,28 +10,27 @@ import pandas as pd
 
 from .._data import columns as col
 from .._data.cohort import LATENT_CLASS
-from .._errors import SpecificationError, suggest
-from .._kernel.likelihood import Likelihood
+from .._inference.diagnostics import evenly_spaced
 from .._model.design import Design
-from .._model.graph import FIRST_STATE
 from .._model.records import Records
-from .._model.rows import factors
-from .._quadrature.nodes import shared_by_lanes
-from .._quadrature.rules import pointwise_rule, rule_sequence
+from .._simd.lanes import WIDTH
+from .._spec.assume import Assume
 from .._typing import Floats, Ints
-from . import histories, landmarks, risks, trajectories
-from .regression import Regression
+from . import assumed, quantities, trajectories
+from .averaging import average
+from .evaluator import Evaluator
+from .known import Known
+from .past import without_repeats
+from .quantities import Quantity
+from .rules import Rule
 
-SURVIVORS = "marker among survivors"
-_LANDMARK = "(landmark)"  # a column
-_FEW = 16  # subjects, which fill the kernel's lanes once
-_MANY, _CHECKED = 2048, 96  # subjects
-_ROUGH = 0.003  # the error in a probability past which rough rules will not do for the many
-_STEPS = 6  # of the integral of a risk, besides those at bends and at the times asked for
-_GAUSS = 0.5 + np.array([-0.5, 0.5]) / np.sqrt(3)  # the nodes in each
-_SHARP = 4  # time nodes, at which breaks are only where a hazard jumps or bends
+_TRIED = 6  # subjects, whose rules decide that of the pilot
+# The error allowed in an average is this many of its posterior sds, which is the Monte Carlo error
+# of a mean of 2,500 draws, or else this share of the error allowed in each subject's integral.
+_OF_THE_SD, _OF_THE_INTEGRAL = 0.02, 0.2
 
-type Curves = dict[tuple[str, str], Floats]  # by quantity and name, each (draws, times)
+type Key = tuple[str, str]  # a quantity, and the name of its cause, state or marker
+type Curves = dict[Key, Floats]  # each of shape (draws, times)
 
 
 class Setting(NamedTuple):
@@ -45,252 +40,199 @@ class Setting(NamedTuple):
     markers: Mapping[str, Any]
 
 
-def covariates_of(design: Design) -> dict[str, Any]:
-    """Map each column that a formula reads to its levels, if it has any."""
-    levels = {name: each for f in design.predictors for name, each in f.state["levels"].items()}
-    return {name: each for name, each in levels.items() if name != LATENT_CLASS}
+class Population(NamedTuple):
+    """A row of covariates for each subject, who is taken to be event-free at the landmark."""
+
+    frame: pd.DataFrame
+    landmark: float
+    is_study: bool  # the rows are the study's own, and were not given by the user
 
 
 def at_entry(records: Records) -> pd.DataFrame:
-    """Return a profile for each subject of a study, with the covariates as they were at entry."""
+    """Return a row for each subject of a study, with the covariates as they were at entry."""
     cohort, entry, everyone = records.cohort, records.outcomes.entry, np.arange(len(records.cohort))
     columns = {
         name: cohort.values_at(cohort.covariate(name, levels), everyone, entry, False)
-        for name, levels in covariates_of(records.design).items()
+        for name, levels in assumed.covariates_of(records.design).items()
     }
     columns |= {group.column: cohort.group(group.column) for group in records.design.groups}
-    return pd.DataFrame(columns, everyone)
+    return pd.DataFrame({cohort.names.id: cohort.ids} | columns, everyone)
 
 
-def read_settings(design: Design, settings: Any) -> list[dict[str, Any]]:
-    """Turn {column: [first, second]} into the two settings."""
-    pairs = dict(settings) if isinstance(settings, Mapping) else {}
-    if not pairs or any(not pd.api.types.is_list_like(v) or len(v) != 2 for v in pairs.values()):
-        raise SpecificationError("Give two values of each column, as in {'drug': ['no', 'yes']}.")
-    known = [*covariates_of(design), *(group.column for group in design.groups)]
-    for name in pairs:
-        if name not in known + [LATENT_CLASS] * (design.membership is not None):
-            raise SpecificationError(f"No formula reads {name!r}. {suggest(name, known)}")
-    for group in design.groups:
-        if unknown := [value for value in pairs.get(group.column, ()) if value not in group.levels]:
-            advice = suggest(unknown[0], group.levels)
-            raise SpecificationError(f"The fit has no {group.column} {unknown[0]!r}. {advice}")
-    return [{name: list(values)[i] for name, values in pairs.items()} for i in range(2)]
+def event_quantities(design: Design) -> dict[Key, Quantity]:
+    """List all that a contrast says about events."""
+    graph, found = design.graph, dict[Key, Quantity]()
+    if not design.causes:
+        return {}
+    curves = {("risk", "rmst"): quantities.risks(design)}
+    if not graph.is_competing and not graph.is_recurrent.all():
+        curves["state", "time in state"] = quantities.states(design)
+    for (label, area), own in curves.items():
+        found |= {(label, each.name): each for each in own}
+        found |= {(area, each.name): each._replace(is_area=True) for each in own}
+    if graph.is_recurrent.any():
+        found |= {("count", each.name): each for each in quantities.counts(design)}
+    return found
+
+
+def marker_quantities(design: Design, deaths: Sequence[str]) -> dict[Key, Quantity]:
+    """List markers' means among those who remain. A key without a name is the chance of that."""
+    groups: dict[str, list[str] | None] = {}
+    if design.causes and design.graph.is_competing and (len(design.causes) > 1 or not deaths):
+        groups[
+            "marker among event-free" if len(design.causes) > 1 else "marker among survivors"
+        ] = None
+    if deaths:
+        groups["marker among survivors"] = list(deaths)
+    found: dict[Key, Quantity] = {}
+    for label, ends in groups.items() if design.markers else ():
+        remaining, *means = quantities.among_the_living(design, ends)
+        found |= {(label, ""): remaining} | {(label, each.name): each for each in means}
+    return found
 
 
 def standardise(
     design: Design,
-    subjects: Any,
-    setting: Setting,
+    population: Population,
+    settings: Sequence[Setting],
+    assume: Assume,
     draws: Floats,
-    landmark: float,
     times: Floats,
     with_markers: bool,
-) -> Curves:
-    """Average over `subjects`, each taken to be event-free at the landmark."""
-    frame = col.tidy(subjects, "subjects")
-    entry, needed = (
-        design.names.entry,
-        [k for k in covariates_of(design) if k not in setting.hazards],
-    )
-    if design.clock.population == "entrants" and entry in needed:
-        frame = frame.assign(**{entry: landmark})  # as the formulas read it
+) -> list[Curves]:
+    """Return the population's curves under each setting."""
+    profiles, counts = _distinct(design, population, settings[0], assume)
+    population = population._replace(frame=profiles)
+    knowns = [_known(design, population, setting, assume) for setting in settings]
+    draws, repeats = without_repeats(draws)
+    source = _Profiles(knowns, draws, times, with_markers)
+    means = average(source, counts, draws).reshape(len(settings), -1, len(times), len(draws))
+    for evaluator in source.evaluators:
+        evaluator.warn_if_unsettled()
+    found = []
+    for own in means[..., repeats]:
+        curves = dict(zip(source.keys, own.swapaxes(1, 2), strict=True))
+        for label, name in (key for key in source.keys if key[1] and (key[0], "") in curves):
+            curves[label, name] = curves[label, name] / (curves[label, ""] + 1e-300)
+        in_order = sorted(curves, key=lambda key: key[0].count("marker") + key[0].count("among"))
+        found.append({key: curves[key] for key in in_order if key[1]})
+    return found
+
+
+def _distinct(
+    design: Design, population: Population, setting: Setting, assume: Assume
+) -> tuple[pd.DataFrame, Floats]:
+    """Return the distinct rows of the columns that matter, in order, and how many have each."""
+    frame, names = population.frame, design.names
+    courses = [course for course in assume.courses.values() if not isinstance(course, str)]
     optional = [group.column for group in design.groups] + [LATENT_CLASS]
-    kept = [col.require(frame, name, "subjects").name for name in needed]
+    optional += [name for course in courses for name in col.tidy(course, "course")]
+    needed = [name for name in assumed.covariates_of(design) if name not in setting.hazards]
+    if design.clock.population == "entrants" and names.entry in needed:
+        frame = frame.assign(**{names.entry: population.landmark})  # as the formulas read it
+    kept = [col.require(frame, x, "subjects").name for x in needed if x not in optional]
     kept += [col.find(name, frame.columns) for name in optional if name not in setting.hazards]
-    frame = frame[list(dict.fromkeys(filter(None, kept)))].assign(**{_LANDMARK: landmark})
-    # Sorted, so that the few are spread over the first covariates.
-    kinds = frame.groupby(list(frame), dropna=False, observed=True).ngroup().to_numpy()
+    frame = frame[list(dict.fromkeys(filter(None, kept)))]
+    kinds = np.zeros(len(frame), np.intp)
+    if len(frame.columns):
+        kinds = frame.groupby(list(frame), dropna=False, observed=True).ngroup().to_numpy()
     _, firsts, counts = np.unique(kinds, return_index=True, return_counts=True)
-
-    def curves(chosen: Ints, weights: Ints, params: Floats, is_rough: bool) -> Curves:
-        own = frame.iloc[firsts[chosen]]
-
-        def read(rows: Ints, at: Floats) -> Records:
-            return _records(design, own.iloc[rows], setting, landmark, at)
-
-        records = read(np.arange(len(own)), np.full(len(own), landmark))
-        shares = weights / weights.sum()
-        found, free = _event_curves(records, shares, params, landmark, times, is_rough)
-        if with_markers:
-            found |= _marker_curves(records, read, shares, free, params, times, is_rough)
-        return found
-
-    everyone, regression = (np.arange(len(counts)), counts), Regression(draws)
-    if not regression.is_worth_it:
-        return curves(*everyone, draws, False)
-    many, checked = (
-        _spread_over(counts, size) if len(counts) > size else everyone for size in (_MANY, _CHECKED)
-    )
-    centre, some = draws.mean(axis=0, keepdims=True), draws[regression.chosen]
-    steps = [(curves(*checked, centre, True), curves(*checked, centre, False))]
-    rough = curves(*_spread_over(counts, _FEW), draws, True)
-    is_rough = not any(_is_off(k[0], rough[k], steps[0][0][k] - steps[0][1][k]) for k in rough)
-    middle, steps = curves(*many, some, is_rough), steps if is_rough else []
-    if many is not everyone:
-        steps.append((curves(*many, centre, True), curves(*everyone, centre, True)))
-    found = {}
-    for key, values in rough.items():
-        ends = np.reshape([[old[key], new[key]] for old, new in steps], (-1, 2, len(times)))
-        found[key] = _carry(regression, values, middle[key], ends, key[0])
-    return found
+    return frame.iloc[firsts].reset_index(drop=True), counts.astype(float)
 
 
-def _spread_over(counts: Ints, size: int) -> tuple[Ints, Ints]:
-    """Pick evenly among profiles that have these counts. Return the picks, and their counts."""
-    picks = np.searchsorted(counts.cumsum(), (np.arange(size) + 0.5) / size * counts.sum())
-    return np.unique(picks, return_counts=True)
+def _known(design: Design, population: Population, setting: Setting, assume: Assume) -> Known:
+    def read(values: Mapping[str, Any]) -> Known:
+        # A time that a setting gives is known in advance.
+        own = replace(assume, known_ahead=dict.fromkeys(values, True) | dict(assume.known_ahead))
+        frame = population.frame.assign(**values)
+        return Known.of_profiles(design, frame, population.landmark, own, population.is_study)
+
+    known = read(setting.hazards)
+    if setting.markers == setting.hazards:
+        return known
+    cohort = replace(known.records.cohort, for_markers=read(setting.markers).records.cohort)
+    return replace(known, records=replace(known.records, cohort=cohort))
 
 
-def _is_off(quantity: str, rough: Floats, error: Floats) -> bool:
-    """Say if `rough` draws have too large an error at the centre to be mended by moving them."""
-    allowed = _ROUGH if quantity in ("risk", "state") else 0.3 * rough.std(axis=0) + 1e-9
-    is_area = quantity in ("rmst", "time in state")  # whose rule is coarse by design
-    return not is_area and bool((np.abs(error) > allowed).any())
+class _Profiles:
+    """Each profile's curves under every setting, as `averaging.Averaged` describes.
 
+    A mean among survivors is multiplied by the chance of surviving, so that it can be averaged.
+    """
 
-def _carry(
-    regression: Regression, rough: Floats, middle: Floats, ends: Floats, quantity: str
-) -> Floats:
-    """Predict `middle` at every draw from `rough`, and move it by each pair of `ends`."""
-    found = np.empty(rough.shape)
-    for j in range(rough.shape[1]):
-        parts = rough[:, j], middle[:, j], ends[..., j]
-        # On the log scale, a rare event's risk keeps its skew and its sign.
-        is_positive = "marker" not in quantity and all((each > 0).all() for each in parts)
-        x, y, pairs = map(np.log, parts) if is_positive else parts
-        moved = regression.adjust(x, y) + np.diff(pairs).sum()
-        found[:, j] = np.exp(moved) if is_positive else moved
-    return found
+    def __init__(
+        self, knowns: list[Known], draws: Floats, times: Floats, with_markers: bool
+    ) -> None:
+        design = knowns[0].design
+        self._knowns, self._draws, self._times = knowns, draws, times
+        self._quantities, self._outcomes = event_quantities(design), []
+        if with_markers and design.markers:
+            self._quantities |= marker_quantities(design, knowns[0].assume.deaths or ())
+            self._outcomes = trajectories.outcomes(design, False)
+            trajectories.refuse_open_questions(knowns[0], times)
+        self.keys = [*self._quantities, *(("marker", each.marker) for each in self._outcomes)]
+        grid = np.broadcast_to(times, (len(knowns[0].landmark), len(times)))
+        wanted = list(self._quantities.values())
+        self.evaluators = [Evaluator(known, wanted, grid, draws) for known in knowns]
 
+    def batches(self, subjects: Ints, draws: int) -> list[Ints]:
+        return self.evaluators[0].batches(subjects, draws * len(self.evaluators))
 
-def _records(
-    design: Design, frame: pd.DataFrame, setting: Setting, entry: float, landmark: Floats
-) -> Records:
-    def read(values: Mapping[str, Any]) -> Records:
-        profiles = frame.assign(**values, **{_LANDMARK: landmark})
-        return landmarks.profiles(design, profiles, _LANDMARK)[0]
-
-    records = read(setting.hazards)
-    cohort = records.cohort
-    if setting.markers != setting.hazards:
-        cohort = replace(cohort, for_markers=read(setting.markers).cohort)
-    outcomes = records.outcomes
-    if design.clock.population == "entrants" and design.clock.is_delayed:
-        outcomes = outcomes._replace(entry=np.full(len(frame), entry))
-    return replace(records, cohort=cohort, outcomes=outcomes)
-
-
-def _time_grid(
-    records: Records, landmark: float, times: Floats, is_rough: bool
-) -> tuple[Floats, Floats]:
-    """Return a grid that holds `times`, and the weights (grid, times) that integrate up to each."""
-    # Steps that are even in the root of the time follow a hazard that is steep at first.
-    steps = landmark + (times[-1] - landmark) * np.linspace(0, 1, _STEPS, endpoint=False) ** 2
-    if is_rough:
-        grid = np.union1d(steps, times)
-        halves = np.diff(grid)[:, None] / 2 * (grid[1:, None] <= times)
-        return grid, np.pad(halves, ((0, 1), (0, 0))) + np.pad(halves, ((1, 0), (0, 0)))
-    breaks = records.breaks(_SHARP)
-    own = np.unique(breaks.time)  # if they are many, their mean is smooth
-    bends = np.r_[breaks.common, breaks.knots, own if len(own) <= _STEPS else []]
-    edges = np.unique(np.r_[steps, times, np.clip(bends, landmark, times[-1])])
-    nodes = (edges[:-1, None] + np.diff(edges)[:, None] * _GAUSS).ravel()
-    grid = np.union1d(times, nodes)
-    weights = np.bincount(np.searchsorted(grid, nodes), np.repeat(np.diff(edges) / 2, 2), len(grid))
-    return grid, weights[:, None] * (grid[:, None] < times)
-
-
-def _event_curves(
-    records: Records,
-    weights: Floats,
-    draws: Floats,
-    landmark: float,
-    times: Floats,
-    is_rough: bool,
-) -> tuple[Curves, Floats]:
-    """Also return the probabilities of being event-free, shape (draws, subjects, times)."""
-    found: Curves = {}
-    design = records.design
-    grid, widths = _time_grid(records, landmark, times, is_rough)
-    asked = np.searchsorted(grid, times)
-    has = design.graph.is_recurrent[design.graph.kind]
-    wanted = {"risk": not has.all(), "state": not design.graph.is_competing, "count": has.any()}
-    free = np.ones((len(draws), len(weights), len(times)))
-    for what in (what for what, is_wanted in wanted.items() if is_wanted and design.causes):
-        names, every = list(histories.columns(design, what)), np.tile(grid, (len(weights), 1))
-        parts = risks.forecast(records, draws, every, what, lambda _, each: each, is_rough)
-        values = np.concatenate(parts, axis=1)
-        mean = np.einsum("dsct,s->cdt", values, weights)
-        found |= {(what, name): each[:, asked] for name, each in zip(names, mean, strict=True)}
-        if what == "risk":
-            free = values[:, :, names.index(FIRST_STATE)][..., asked]
-        if what != "count":
-            areas = mean @ widths
-            label = "rmst" if what == "risk" else "time in state"
-            found |= {(label, name): each for name, each in zip(names, areas, strict=True)}
-    return found, free
-
-
-def _marker_curves(
-    records: Records,
-    read: Callable[[Ints, Floats], Records],
-    weights: Floats,
-    free: Floats,
-    draws: Floats,
-    times: Floats,
-    is_rough: bool,
-) -> Curves:
-    """`read` gives the records of some of the subjects, each at a landmark."""
-    design, everyone, found = records.design, np.arange(len(weights)), {}
-    for name, means in trajectories.population_means(records, draws, times).items():
-        found["marker", name] = np.einsum("dst,s->dt", means, weights)
-    if design.markers and design.causes and design.graph.is_competing:
-        alive = read(np.repeat(everyone, len(times)), np.tile(times, len(weights)))
-        shares = free * weights[:, None] + 1e-300
-        for name, means in _given_survival(alive, draws, is_rough).items():
-            found[SURVIVORS, name] = np.average(means.reshape(free.shape), 1, shares)
-    return found
-
-
-def _given_survival(records: Records, draws: Floats, is_rough: bool) -> dict[str, Floats]:
-    """Return each marker's mean at the landmark, shape (draws, subjects), among those still in."""
-    design, everyone, time = records.design, np.arange(len(records.cohort)), records.outcomes.end
-    found = {name: np.zeros((len(draws), len(time))) for name in design.markers}
-    shares = landmarks.class_shares(records, everyone, draws)
-    # The mean of b then serves in place of its distribution.
-    at_mean = all(map(trajectories.is_linear, design.markers.values()))
-    for c, own in enumerate(records.classes):
-        likelihood = Likelihood(own, _SHARP if is_rough else landmarks.TIME_NODES, cores=1)
-        nodes = (
-            rule_sequence(likelihood.rank)[0]
-            if is_rough and at_mean
-            else pointwise_rule(likelihood.rank)
+    def checked(self, subjects: Ints) -> Floats:
+        return self._joined(
+            subjects, [each.evaluate(subjects) for each in self.evaluators], self._draws
         )
-        if not at_mean:
-            nodes = nodes.spanning(design.effects.q, likelihood.rank)
-        rule = design.effects.rule(nodes, likelihood.rank if at_mean else design.effects.q)
-        for run, shard in zip(likelihood.runs, likelihood.shards, strict=True):
-            rows = {
-                name: marker.trajectories(own.cohort, run, time[run], run - run[0])
-                for name, marker in design.markers.items()
-            }
 
-            def means(name: str, params: Floats, b: Floats, rows: Any = rows) -> Floats:
-                marker, u = (
-                    design.markers[name],
-                    [r.predictor(factors(params), b) for r in rows[name]],
+    def quick(self, subjects: Ints, draws: Ints) -> Floats:
+        found = [each.under(self._usual_rule, subjects, draws) for each in self.evaluators]
+        return self._joined(subjects, found, self._draws[draws])
+
+    @cached_property
+    def _usual_rule(self) -> Rule:
+        subjects = evenly_spaced(len(self._knowns[0].landmark), _TRIED)
+        return self.evaluators[0].usual_rule(subjects, evenly_spaced(len(self._draws), WIDTH))
+
+    def _joined(self, subjects: Ints, found: list[Floats], params: Floats) -> Floats:
+        parts = []
+        for known, values in zip(self._knowns, found, strict=True):
+            parts.append(self._scaled_by_survival(values, 1))
+            parts.append(
+                trajectories.population_means(
+                    known.records, subjects, self._outcomes, self._times, params
                 )
-                return marker.moments(params, trajectories.trials(marker), *u)[0]
+            )
+        return np.concatenate(parts, axis=1).reshape(len(subjects), -1, len(params))
 
-            if at_mean:
-                b = np.array([shard.means(params, rule.nodes(params)) for params in draws])
-                for name in found:
-                    found[name][:, run] += shares[:, run, c] * means(name, draws, b)
-                continue
-            for i, params in enumerate(draws):
-                _, weights, b = shard.blocks.posterior(params, shared_by_lanes(rule.nodes(params)))
-                for name in found:
-                    mean = (weights.T * means(name, params, b.swapaxes(0, 1))).sum(axis=0)
-                    found[name][i, run] += shares[i, run, c] * mean
-    return found
+    def _scaled_by_survival(self, values: Floats, power: int) -> Floats:
+        """Multiply each mean among survivors by a power of the chance of surviving."""
+        values = values.copy()
+        for j, quantity in enumerate(self._quantities.values()):
+            if quantity.kind == "alive":
+                alive = values[:, j] + 1e-300
+            elif quantity.kind == "marker":
+                values[:, j] *= alive**power
+        return values
+
+    def to_match(self, values: Floats, mean: Floats) -> Floats:
+        """Each setting's curves must match, and so must their differences from the first's."""
+        shape, size = (
+            (len(self._knowns), -1, len(self._times), mean.shape[-1]),
+            len(self._quantities),
+        )
+        values, mean = values.reshape(len(values), *shape).copy(), mean.reshape(shape)
+        mean = self._scaled_by_survival(mean, -1)
+        for j, quantity in enumerate(self._quantities.values()):
+            if quantity.kind == "alive":
+                alive = j
+            elif quantity.kind == "marker":  # to first order, this is the change in the ratio
+                values[:, :, j] -= mean[:, j] * values[:, :, alive]
+                values[:, :, j] /= mean[:, alive] + 1e-300
+        floor = 1e-4 * np.abs(mean) + 1e-300
+        integrals = self.evaluators[0].tolerance(np.zeros(len(mean), np.intp), mean[:, :size])
+        floor[:, :size] = _OF_THE_INTEGRAL * integrals
+        # A small risk needs a small error, however large the risk is at other draws.
+        limit = np.abs(mean)
+        values[:, 1:] -= values[:, :1]
+        mean[1:] -= mean[:1]
+        sd = np.minimum(mean.std(axis=-1, keepdims=True), limit)
+        return values / np.maximum(_OF_THE_SD * sd, floor)

@@ -1,34 +1,67 @@
 """Predicted marker trajectories, for subjects and for populations."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .._data.times import read_time_list
-from .._inference.resampling import draw_alike
+from .._errors import SpecificationError
 from .._model import serial, slots
 from .._model.design import Design
 from .._model.marker import MarkerModel
 from .._model.records import Records
 from .._model.rows import Rows, factors
 from .._model.serial import ENDLESS
-from .._report.table import Estimates, Table, summarise, with_keys
-from .._terms.families import Normal, StudentT
-from .._threads import spread
+from .._report.table import Estimates, Table, summarise, tails, with_keys
 from .._typing import Floats, Ints
-from . import landmarks
+from . import assumed
+from .effects import EffectDraws
+from .evaluator import in_batches, split_subjects
+from .known import Known
+from .past import Draws
+from .tables import refuse_too_many_draws
+
+_MOST_IN_A_BATCH = 1024  # subjects
 
 
-def trials(marker: MarkerModel) -> Floats:
-    """A prediction is for one trial and no offset, unless the number of trials is fixed."""
-    return np.array(marker.spec.trials if isinstance(marker.spec.trials, int) else 1.0, float)
+class Outcome(NamedTuple):
+    """What is averaged: a marker's value, or whether an ordinal marker is at one level."""
+
+    marker: str
+    level: int | None = None  # its position among the levels
+
+    def mean(self, design: Design, params: Floats, *predictors: Floats) -> Floats:
+        marker, scores = design.markers[self.marker], None
+        if self.level is not None:
+            scores = np.eye(len(marker.categories or ()))[self.level]
+        return marker.mean(params, *predictors, scores=scores)  # type: ignore[misc]
 
 
-def is_linear(marker: MarkerModel) -> bool:
-    """Say if its mean is its linear predictor."""
-    return isinstance(marker.family, Normal | StudentT)
+def outcomes(design: Design, levels: bool) -> list[Outcome]:
+    """List every marker, or with `levels`, each level of each ordinal marker."""
+    design.require("markers")
+    if not levels:
+        return [Outcome(name) for name in design.markers]
+    sizes = {name: len(marker.categories or ()) for name, marker in design.markers.items()}
+    if not any(sizes.values()):
+        raise SpecificationError("`levels=True` is for ordinal markers, and the model has none.")
+    return [Outcome(name, level) for name, size in sizes.items() for level in range(size)]
+
+
+def _labels(design: Design, wanted: list[Outcome]) -> pd.DataFrame:
+    frame = pd.DataFrame({"marker": [each.marker for each in wanted]})
+    if wanted[0].level is not None:
+        categories = {name: marker.categories or [] for name, marker in design.markers.items()}
+        frame["level"] = [categories[name][level or 0] for name, level in wanted]
+    return frame
+
+
+def refuse_open_questions(known: Known, times: Floats) -> None:
+    markers = known.design.markers.values()
+    formulas = [f for marker in markers for each in marker.predictors for f in each.parts]
+    assumed.refuse_open_formulas(known.design, known.assume, known.landmark, formulas, times[None])
 
 
 def _new_values(
@@ -66,78 +99,86 @@ def _new_values(
         u, scales = u + rho * residual, list(sd.swapaxes(0, 1))
     new = np.empty(u.shape)
     for i, (a, b) in enumerate(zip(scales, others, strict=True)):
-        new[:, i] = marker.family.draw(np.random.default_rng(0), u[:, i], trials(marker), a, b)
-    return new
+        new[:, i] = marker.family.draw(np.random.default_rng(0), u[:, i], marker.usual_trials, a, b)
+    return marker.on_scale(new)
 
 
-def predict(records: Records, draws: Floats, times: Any, ci_prob: float, return_draws: bool) -> Any:
-    design, cohort, grid = records.design, records.cohort, read_time_list(times)
-    design.require("markers")
-    landmarks.refuse_stopped_clocks(design, records.outcomes.end, grid)
-    params = np.repeat(draws, 2, axis=0)
-
-    def in_class(own: Records, run: Ints) -> Floats:
-        """Return the means and new values, shape (2, draws, markers, subjects, times)."""
-        effects, shape = draw_alike(own, run, draws), (len(params), len(run), len(grid))
-        subject, time, found = np.repeat(run, len(grid)), np.tile(grid, len(run)), []
-        for marker in design.markers.values():
+def _follow(
+    records: Records, draws: Draws, run: Ints, wanted: list[Outcome], times: Floats, with_new: bool
+) -> Floats:
+    """Return the means and any new values, shape (1 or 2, draws, subjects, outcomes, times)."""
+    design, params, shape = records.design, draws.params, (len(draws), len(run), len(times))
+    classes, effects = EffectDraws(records, run, draws).draw()
+    subject, time = np.repeat(run, len(times)), np.tile(times, len(run))
+    found = np.empty((1 + with_new, *shape[:2], len(wanted), len(times)))
+    for c, own in enumerate(records.classes):
+        is_own = (classes == c)[..., None]
+        for name in dict.fromkeys(each.marker for each in wanted):
+            marker = design.markers[name]
             rows = marker.trajectories(own.cohort, subject, time, subject - run[0])
-            u = [
-                np.broadcast_to(r.predictor(factors(params), effects), (len(params), len(time)))
-                for r in rows
-            ]
-            mean = np.reshape(marker.moments(params, trials(marker), *u)[0], shape)
-            found.append(
-                [
-                    mean,
-                    _new_values(
-                        own, marker, run, grid, params, effects, *(x.reshape(shape) for x in u)
-                    ),
-                ]
-            )
-        return np.array(found).transpose(1, 2, 0, 3, 4)
+            flat = (len(draws), len(time))
+            u = [np.broadcast_to(each.predictor(factors(params), effects), flat) for each in rows]
+            for j in (j for j, each in enumerate(wanted) if each.marker == name):
+                mean = wanted[j].mean(design, params, *u).reshape(shape)
+                np.copyto(found[0, :, :, j], mean, where=is_own)
+                if with_new:
+                    predictors = (each.reshape(shape) for each in u)
+                    new = _new_values(own, marker, run, times, params, effects, *predictors)
+                    np.copyto(found[1, :, :, j], new, where=is_own)
+    return found
 
-    def mixed(run: Ints) -> Floats:
-        found = in_class(records.classes[0], run)
-        # Each draw takes one class, by random numbers that are even and the same for everyone.
-        shares = np.repeat(landmarks.class_shares(records, run, draws), 2, axis=0).cumsum(axis=2)
-        uniform = (np.random.default_rng(1).permutation(len(params))[:, None] + 0.5) / len(params)
-        for c, own in enumerate(records.classes[1:]):
-            found = np.where(
-                (uniform > shares[..., c])[:, None, :, None], in_class(own, run), found
-            )
-        return found
 
-    def follow(run: Ints) -> pd.DataFrame:
-        found, frames = mixed(run), []
-        for j, name in enumerate(design.markers):
-            limits = {
-                f"new_{k}": v for k, v in summarise(found[1, :, j], ci_prob).items() if k != "mean"
-            }
-            columns = (
-                {"marker": name, "time": np.tile(grid, len(run))}
-                | summarise(found[0, :, j], ci_prob)
-                | limits
-            )
-            frames.append(pd.DataFrame(columns, np.repeat(run, len(grid))))
-        return pd.concat(frames).sort_index(kind="stable")
+def predict(
+    parts: Sequence[tuple[Known, Floats]],
+    wanted: list[Outcome],
+    times: Floats,
+    ci_prob: float,
+    return_draws: bool,
+) -> Any:
+    """Predict subjects' markers. Each part is what one model knows of them, and its draws."""
+    tails(ci_prob)
+    for known, _ in parts:
+        refuse_open_questions(known, times)
+    sources = [(known.records, Draws(known.design, params)) for known, params in parts]
+    design, ids = parts[0][0].design, parts[0][0].records.cohort.ids
+    labels, size = _labels(design, wanted), sum(len(draws) for _, draws in sources)
+    with_new = not return_draws and "level" not in labels
+    each = len(wanted) * len(times)
+    batches = split_subjects(np.arange(len(ids)), each, 4 * size, _MOST_IN_A_BATCH)
 
-    runs = landmarks.runs(len(cohort), len(params), len(grid) * len(design.markers))
+    def follow(run: Ints) -> Floats:
+        found = [
+            _follow(records, draws, run, wanted, times, with_new) for records, draws in sources
+        ]
+        return np.concatenate(found, axis=1)
+
     if return_draws:
-        landmarks.refuse_too_many_draws(len(params) * len(cohort) * len(grid) * len(design.markers))
-        means = np.concatenate([each[0] for each in spread(mixed, runs)], axis=2).swapaxes(1, 2)
-        coords = {"subject": cohort.ids.to_numpy(), "marker": list(design.markers), "time": grid}
-        return xr.DataArray(means, coords, ("draw", *coords), "mean")
-    frame = pd.concat(spread(follow, runs))
-    table = with_keys(cohort.ids.to_frame(), frame.index.to_numpy(), frame)
-    extras = {"keys": list(table.columns[:1]), "clock": design.names.time}
+        refuse_too_many_draws(size * len(ids) * each)
+        means = np.concatenate(in_batches(follow, batches), axis=2)[0]
+        coords = {name: ("marker", column.to_numpy()) for name, column in labels.items()}
+        every: dict[Any, Any] = {"subject": ids.to_numpy(), **coords, "time": times}
+        return xr.DataArray(means, every, ("draw", "subject", "marker", "time"), "mean")
+
+    def summaries(run: Ints) -> pd.DataFrame:
+        means, *new = follow(run)
+        frame = pd.DataFrame(summarise(means, ci_prob))
+        for limits in (summarise(values, ci_prob) for values in new):
+            frame["new_lower"], frame["new_upper"] = limits["lower"], limits["upper"]
+        return frame
+
+    frame = pd.concat(in_batches(summaries, batches), ignore_index=True)
+    subject, outcome, time = np.unravel_index(frame.index, (len(ids), len(wanted), len(times)))
+    keys = labels.take(outcome).reset_index(drop=True).assign(time=times[time])
+    table = with_keys(ids.to_frame(), subject, pd.concat([keys, frame], axis=1))
+    extras = {"keys": [table.columns[0], *labels.columns[1:]], "clock": design.names.time}
     return Table.of(table, "predictions.trajectories", ci_prob=ci_prob, **extras)
 
 
-def marginal_mean(design: Design, marker: MarkerModel, rows: list[Rows], params: Floats) -> Floats:
-    """Average a marker's mean over all b, at the `rows` of each of its predictors."""
+def _mean_over_effects(
+    design: Design, outcome: Outcome, rows: list[Rows], params: Floats
+) -> Floats:
+    """Average an outcome over all b, at the `rows` of each of its marker's predictors."""
     values, effects, size = factors(params), design.effects, len(rows[0].unit)
-    rows = rows[:1] if marker.has_scale else rows
     loadings = [
         np.reshape([r.slot(slots.LOADING + d, values) for d in range(effects.q)], (-1, size)).T
         for r in rows
@@ -148,41 +189,51 @@ def marginal_mean(design: Design, marker: MarkerModel, rows: list[Rows], params:
         else effects.along_both(params, *loadings)
     )
     u = [r.slot(slots.OFFSET, values) + spread for r, spread in zip(rows, spreads, strict=True)]
-    return (
-        weights @ marker.moments(params, trials(marker), u[0], u[-1] if marker.second else None)[0]
-    )
+    return weights @ outcome.mean(design, params, *u)
 
 
-def population_means(records: Records, draws: Floats, times: Floats) -> dict[str, Floats]:
-    """Return each marker's mean over all b, shape (draws, subjects, times)."""
-    design, size, found = records.design, len(records.cohort), {}
-    subject, time = np.repeat(range(size), len(times)), np.tile(times, size)
-    shares = np.ones((len(draws), size, 1))
+def population_means(
+    records: Records, subjects: Ints, wanted: list[Outcome], times: Floats, draws: Floats
+) -> Floats:
+    """Return means over all b, had nobody left, shape (subjects, outcomes, times, draws)."""
+    design, found = records.design, np.zeros((len(wanted), len(draws), len(subjects) * len(times)))
+    subject, time = np.repeat(subjects, len(times)), np.tile(times, len(subjects))
+    shares = np.ones((1, len(subjects), 1))
     if design.membership is not None and records.is_mixture:
-        shares = design.membership.probabilities(records.cohort, records.outcomes.entry, draws)
-    for name, marker in design.markers.items():
-        means = np.zeros((len(draws), len(time)))
-        for c, own in enumerate(records.classes):
+        shares = design.membership.probabilities(
+            records.cohort, records.outcomes.entry, draws, subjects
+        )
+    for c, own in enumerate(records.classes):
+        share = np.repeat(shares[..., c], len(times), axis=1)
+        for means, outcome in zip(found, wanted, strict=True):
+            marker = design.markers[outcome.marker]
             rows = marker.trajectories(own.cohort, subject, time, subject)
-            if is_linear(marker):  # b has mean 0
-                means += shares[:, subject, c] * rows[0].slot(slots.OFFSET, factors(draws))
+            if marker.is_linear:  # b has mean 0
+                means += share * rows[0].slot(slots.OFFSET, factors(draws))
             else:
-                each = [marginal_mean(design, marker, rows, params) for params in draws]
-                means += shares[:, subject, c] * each
-        found[name] = means.reshape(len(draws), size, len(times))
-    return found
+                means += share * [_mean_over_effects(design, outcome, rows, p) for p in draws]
+    return found.reshape(*found.shape[:2], len(subjects), len(times)).transpose(2, 0, 3, 1)
 
 
-def population(design: Design, covariates: Any, draws: Floats, times: Any) -> Estimates:
-    design.require("markers")
-    records, profiles = landmarks.profiles(design, covariates, 0.0)
-    grid = read_time_list(times)
-    if len(grid) > 1:  # at one time, the profiles can give the covariate's value
-        landmarks.refuse_stopped_clocks(design, records.outcomes.end, grid)
-    means = population_means(records, draws, grid)
-    index = pd.MultiIndex.from_product([list(means), range(len(profiles)), grid])
-    rows = index.to_frame(False, ["marker", "row", "time"])
-    keys = with_keys(profiles, rows.pop("row").to_numpy(), rows.assign(mean=0, lower=0, upper=0))
-    values = np.hstack([each.reshape(len(draws), -1) for each in means.values()])
-    extras = {"keys": list(keys.columns[: profiles.shape[1]]), "clock": design.names.time}
+def population(
+    known: Known, profiles: pd.DataFrame, wanted: list[Outcome], times: Floats, draws: Floats
+) -> Estimates:
+    """Return each profile's mean outcomes. `known` is what is known of the `profiles`."""
+    if len(times) > 1:  # at one time, the profiles can give a changing covariate's value
+        refuse_open_questions(known, times)
+    else:
+        refuse_open_questions(Known(known.records, known.landmark + np.inf, known.assume), times)
+    refuse_too_many_draws(len(draws) * len(profiles) * len(wanted) * len(times))
+    everyone, labels = np.arange(len(profiles)), _labels(known.design, wanted)
+    batches = split_subjects(everyone, len(wanted) * len(times), len(draws), _MOST_IN_A_BATCH)
+    parts = in_batches(
+        lambda run: population_means(known.records, run, wanted, times, draws), batches
+    )
+    means = np.concatenate(parts).swapaxes(0, 1)
+    outcome, row, time = np.indices(means.shape[:3]).reshape(3, -1)
+    rows = labels.take(outcome).assign(time=times[time], mean=0, lower=0, upper=0)
+    keys = with_keys(profiles, row, rows)
+    varying = [*keys.columns[: profiles.shape[1]], *labels.columns[1:]]
+    extras = {"keys": varying, "clock": known.design.names.time}
+    values = means.reshape(-1, len(draws)).T
     return Estimates(keys.iloc[:, :-3], values, "predictions.trajectories", extras)

@@ -50,11 +50,6 @@ class Nodes(NamedTuple):
     entry: "Nodes | None" = None  # for the probability of entering, if it has its own
 
 
-def shared_by_lanes(nodes: Nodes) -> Nodes:
-    """Give every lane the first one's points, since a subject's lane depends on its batch."""
-    return nodes._replace(points=in_every_lane(nodes.points[..., 0]))
-
-
 def in_every_lane(points: Floats) -> Floats:
     out = aligned(points.size)
     out[:] = points.reshape(-1, 1)

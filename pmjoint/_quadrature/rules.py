@@ -177,28 +177,6 @@ def precise(rank: int) -> Integration:
     return GaussHermite((25, 25, 15, 9, 7)[rank])
 
 
-def risk_rule(rank: int) -> Integration:
-    """Return the first rule to try for a risk, which is steep in the first direction."""
-    if rank > GRID_DIRECTIONS:
-        return QuasiMonteCarlo(1024)
-    return GaussHermite((13, 5, 3, 3)[: max(rank, 1)])
-
-
-def rough_rule(rank: int) -> Integration:
-    """Return a cheap rule that follows a population's risk smoothly as the parameters move."""
-    if rank > GRID_DIRECTIONS:
-        return QuasiMonteCarlo(128, time_nodes=4)
-    return GaussHermite((21, 2, 2, 2)[: max(rank, 1)], time_nodes=4)
-
-
-def history_rules(rank: int) -> tuple[Integration, Integration]:
-    """Return the first cheap rule, and the first fine one, for a prediction."""
-    if rank > GRID_DIRECTIONS:
-        return QuasiMonteCarlo(64, time_nodes=4), QuasiMonteCarlo(1024, time_nodes=16)
-    cheap, fine = ((5, 3, 3, 2)[: max(rank, 1)], (9, 5, 4, 3)[: max(rank, 1)])
-    return GaussHermite(cheap, time_nodes=4), GaussHermite(fine, time_nodes=16)
-
-
 def finer_over_effects(rule: Integration, q: int, rank: int) -> Integration | None:
     """Return a rule of the same kind with a far smaller error, or None if it is past the limits."""
     if not isinstance(rule, GaussHermite):

@@ -33,7 +33,7 @@ def _names(cause: HazardModel, records: Records) -> dict[str, Source]:
 
 
 def hazard_ratio_curve(
-    posterior: Posterior, association: str, values: Any, reference: float | None
+    posterior: Posterior, draws: Floats, association: str, values: Any, reference: float | None
 ) -> Estimates:
     """Each subject's terms are taken at the end of follow-up, and the log ratios are averaged."""
     records, design = posterior.model.records, posterior.model.design
@@ -78,7 +78,7 @@ def hazard_ratio_curve(
     parts = []
     who, draws, one = (
         np.tile(np.arange(len(subject)), len(points)),
-        factors(posterior.draws(2000)),
+        factors(draws),
         design.layout.one,
     )
     for cause in (cause for cause, own in named.items() if wanted in own.values()):

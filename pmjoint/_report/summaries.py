@@ -7,22 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._data.cohort import LATENT_CLASS
 from .._data.times import read_time_list
 from .._errors import SpecificationError, suggest
-from .._inference.pointwise import Pointwise
 from .._inference.posterior import Posterior
 from .._kernel.shard import Shard
 from .._model import slots
-from .._model.records import Records
+from .._model.design import Design
 from .._model.rows import factors
 from .._threads import split, spread
 from .._typing import Floats, Ints
 from .table import Estimates, Table
 
 
-def hazard_ratios(posterior: Posterior, per: Any) -> Estimates:
-    design = posterior.model.design
+def hazard_ratios(design: Design, draws: Floats, per: Any) -> Estimates:
     design.require("hazards")
     causes = design.causes.values()
     keys = [(cause.name, c.label) for cause in causes for c in cause.coefficients]
@@ -47,7 +44,7 @@ def hazard_ratios(posterior: Posterior, per: Any) -> Estimates:
         if not is_sd and not (pd.api.types.is_number(step) and 0 < abs(step) < np.inf):
             raise SpecificationError(f"A step is 'sd' or a number other than 0, not {step!r}.")
         steps[chosen] = sds[chosen] if is_sd else step
-    draws = posterior.draws(10**6)[:, np.concatenate([cause.coef for cause in causes])]
+    draws = draws[:, np.concatenate([cause.coef for cause in causes])]
     index = pd.MultiIndex.from_tuples(keys, names=["cause", "term"])
     with np.errstate(over="ignore"):
         ratios = np.exp(draws * steps)
@@ -61,10 +58,9 @@ def hazard_ratios(posterior: Posterior, per: Any) -> Estimates:
     )
 
 
-def baseline_hazard(posterior: Posterior, times: Any, typical: bool) -> Estimates:
-    design, frames, parts = posterior.model.design, [], []
+def baseline_hazard(design: Design, draws: Floats, times: Any, typical: bool) -> Estimates:
+    frames, parts = [], []
     design.require("hazards")
-    draws = posterior.draws(2000)
     for cause in design.causes.values():
         time = np.linspace(cause.baseline.start, cause.baseline.horizon, 101)[1:]
         time = time if times is None else read_time_list(times)
@@ -129,14 +125,6 @@ def over_classes(
         return np.sum([w * f(params, rng) for w, f in zip(shares, functions, strict=True)], axis=0)
 
     return mixed
-
-
-def class_probabilities(records: Records, likelihood: Pointwise, draws: Floats) -> pd.DataFrame:
-    method, name = (
-        (Shard.class_shares, LATENT_CLASS) if records.is_mixture else (Shard.shares, "point")
-    )
-    shares = average(lambda params, _: likelihood.by_subject(method, params, 1), draws)
-    return pd.DataFrame(shares, records.cohort.ids).rename_axis(columns=name)
 
 
 def linear_predictor(posterior: Posterior, times: Any, draws: Floats) -> pd.DataFrame:

@@ -23,6 +23,16 @@ class Table(pd.DataFrame):
         table._picture, table._extras = picture, extras
         return table
 
+    @classmethod
+    def stacked(cls, tables: list[Self], name: str, labels: list[Any]) -> Self:
+        """Join tables of curves. A new key `name`, after their own keys, says whose each row is."""
+        keys = tables[0]._extras["keys"]
+        while name in tables[0]:
+            name += "_"
+        frame = pd.concat(map(pd.DataFrame, tables), ignore_index=True)
+        frame.insert(len(keys), name, np.repeat(labels, [len(each) for each in tables]))
+        return cls.of(frame, tables[0]._picture, **tables[0]._extras | {"keys": [*keys, name]})
+
     @property
     def plot(self) -> "_Plotter":
         """Draw the result. `ax=` takes an axes for each panel.
@@ -65,11 +75,12 @@ def tails(ci_prob: float) -> list[float]:
     return [(1 - ci_prob) / 2, (1 + ci_prob) / 2]
 
 
-def summarise(draws: Floats, ci_prob: float) -> dict[str, Floats]:
-    """Reduce the first axis to flat columns: the mean, and an equal-tailed interval."""
+def summarise(draws: Floats, ci_prob: float, axis: int = 0) -> dict[str, Floats]:
+    """Reduce the draws' axis to flat columns: the mean, and an equal-tailed interval."""
     # NumPy sorts with SIMD, after which its selection has nothing left to do.
-    lower, upper = np.quantile(np.sort(draws, axis=0), tails(ci_prob), axis=0, overwrite_input=True)
-    return {"mean": draws.mean(axis=0).ravel(), "lower": lower.ravel(), "upper": upper.ravel()}
+    ordered = np.sort(draws, axis=axis)
+    lower, upper = np.quantile(ordered, tails(ci_prob), axis=axis, overwrite_input=True)
+    return {"mean": draws.mean(axis=axis).ravel(), "lower": lower.ravel(), "upper": upper.ravel()}
 
 
 class Estimates(NamedTuple):
@@ -81,6 +92,13 @@ class Estimates(NamedTuple):
     extras: dict[str, Any]
     centre: str = "mean"  # or the median, for a ratio
     last: tuple[str, ...] = ()  # keys that follow the results
+
+    @classmethod
+    def join(cls, parts: list[Self]) -> Self:
+        """Put several fits' draws together."""
+        if not all(part.keys.equals(parts[0].keys) for part in parts):
+            raise SpecificationError("The fits must have the same causes, markers and terms.")
+        return parts[0]._replace(draws=np.concatenate([part.draws for part in parts]))
 
     def result(self, ci_prob: float, return_draws: bool) -> Any:
         """Return the table, or else an array with the dims draw and row."""

@@ -13,7 +13,7 @@ from typing import Any
 
 import numba
 
-# All that compiled code reads from files other than its own.
+# All that compiled code reads from outside its own folder.
 _CALLED = ("_simd/*.py", "_kernel/*.py", "_model/slots.py")
 
 _compile: Any = partial(numba.njit, error_model="numpy", no_cfunc_wrapper=True)
@@ -24,15 +24,17 @@ summing_routine = _compile(no_cpython_wrapper=True, _nrt=False, fastmath={"reass
 
 
 @cache
-def _digest() -> str:
+def _digest(folder: Path) -> str:
     package = Path(__file__).parents[1]
     sources = [path for pattern in _CALLED for path in sorted(package.glob(pattern))]
+    sources += sorted(folder.glob("*.py")) if folder.is_relative_to(package) else []
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
 def _versioned(function: Any) -> Callable[..., Any]:
     copy = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
-    copy.__qualname__ = f"{function.__qualname__}_{_digest()}"
+    folder = Path(function.__code__.co_filename).parent
+    copy.__qualname__ = f"{function.__qualname__}_{_digest(folder)}"
     return copy
 
 

@@ -469,10 +469,13 @@ class Ordinal(Family):
     def arguments(self, params: Any, dispersion_index: Ints) -> tuple[Any, Any]:
         return params[..., None, dispersion_index], None
 
-    def moments(self, u: Floats, n: Floats, a: Floats, b: Floats) -> tuple[Floats, Floats]:
-        above = expit(u[..., None] - a)
-        mean = above.sum(axis=-1)
-        return mean, above @ (2 * np.arange(a.shape[-1]) + 1) - mean**2
+    @staticmethod
+    def expectation(u: Floats, cutpoints: Floats, values: Floats) -> Floats:
+        """Return the mean of whatever has these `values` at the levels."""
+        total = np.full(u.shape, values[0], float)
+        for j in np.flatnonzero(np.diff(values)):
+            total += (values[j + 1] - values[j]) * expit(u - cutpoints[..., j])
+        return total
 
     def draw(self, rng: np.random.Generator, u: Floats, n: Floats, a: Floats, b: Floats) -> Any:
         return (rng.logistic(u)[..., None] > a).sum(axis=-1)

@@ -73,6 +73,9 @@ def _panel_title(quantity: str, name: str, responses: dict[str, str]) -> str:
 
 def states(frame: pd.DataFrame, keys: list[Any], ci_prob: float, clock: str) -> Any:
     """Stack the probabilities, in a panel for each of the first few subjects."""
+    if len(keys) > 1:
+        labels = frame[keys[0]].astype(str) + f", {keys[1]} " + frame[keys[1]].astype(str)
+        frame = frame.assign(**{keys[0]: labels})
     subjects = frame[keys[0]].unique()
     for ax, rows in titled_panels(
         frame[frame[keys[0]].isin(subjects[:_MOST_PANELS])], keys[0], sharey=True
@@ -97,19 +100,23 @@ def trajectories(frame: pd.DataFrame, keys: list[Any], ci_prob: float, clock: st
     return draw_curves(frame, "marker", keys, ci_prob, clock, ylabel="mean")[0].figure
 
 
-def prediction(whole: Records, predictions: dict[float, tuple[pd.DataFrame, pd.DataFrame]]) -> Any:
+def prediction(whole: Records, predictions: dict[float, tuple[pd.DataFrame, Any]]) -> Any:
     """`whole` is one subject's records, and `predictions` its risks and paths by landmark.
 
-    Where every hazard is recurrent, the risks are counts.
+    Where every hazard is recurrent, the risks are counts. Without markers, the paths are None.
     """
-    design, columns = whole.design, len(whole.design.markers) + 1
+    design, shows_markers = whole.design, next(iter(predictions.values()))[1] is not None
+    columns = len(design.markers) * shows_markers + 1
     _, axes = make_grid(columns * len(predictions), columns, 2.5, sharex=True, sharey="col")
     for row, (start, (risks, paths)) in zip(
         axes.reshape(-1, columns), predictions.items(), strict=True
     ):
-        for ax, (name, path) in zip(row, paths.groupby("marker", sort=False), strict=False):
+        for ax, (name, path) in zip(
+            row, paths.groupby("marker", sort=False) if shows_markers else (), strict=False
+        ):
             draw_band(ax, path, color="dimgrey")
             values = whole.values[str(name)]
+            values = values._replace(y=design.markers[str(name)].on_scale(values.y))
             seen = values.time <= start
             ax.plot(values.time[seen], values.y[seen], "o", color="k", ms=4)
             ax.plot(values.time[~seen], values.y[~seen], "o", color="darkgrey", mfc="none", ms=4)
@@ -132,4 +139,4 @@ def prediction(whole: Records, predictions: dict[float, tuple[pd.DataFrame, pd.D
         Line2D([], [], ls="", marker="o", ms=4, color="darkgrey", mfc="none", label="later value"),
     ]
     landmark = Line2D([], [], color="k", ls=":", lw=1, label="landmark")
-    return add_legend(axes[-1], 0.95, [*points * bool(design.markers), landmark])
+    return add_legend(axes[-1], 0.95, [*points * shows_markers, landmark])
