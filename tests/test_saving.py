@@ -112,8 +112,8 @@ def test_fits_in_each_format_keep_their_meaning(name):
     )
 
 
-def tampered(tmp_path, change):
-    with xr.open_datatree(SAVED / "format-1.nc", engine="h5netcdf") as opened:
+def tampered(tmp_path, change, name="format-1.nc"):
+    with xr.open_datatree(SAVED / name, engine="h5netcdf") as opened:
         tree = opened.load()
     fields = json.loads(tree.attrs["pmjoint_model"])
     change(fields, tree)
@@ -150,6 +150,18 @@ def test_loading_runs_no_code(where, tmp_path):
     with pytest.raises(pj.SpecificationError):
         pj.load(tampered(tmp_path, change))
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_fit_that_was_saved_with_blank_random_effects_keeps_its_intercept(version, tmp_path):
+    def change(fields, _):
+        (marker,) = (m for m in fields["markers"].values() if m["random"] == "1")
+        marker["random"] = ""
+
+    name = {1: "format-1-splines.nc", 2: "format-2-two-markers.nc"}[version]
+    fit, original = pj.load(tampered(tmp_path, change, name)), pj.load(SAVED / name)
+    assert fit.model.markers == original.model.markers
+    assert fit.params.equals(original.params)
 
 
 def test_other_files_get_a_clear_error(tmp_path):

@@ -12,13 +12,14 @@ from pandas.api import types
 
 from .._errors import DataError, few, suggest
 from .._typing import Bools, Floats
+from .spelling import find_misspelling, visible
 
 MAX_LEVELS = 200
 DAYS = {"hours": 1 / 24, "days": 1.0, "weeks": 7.0, "months": 365.25 / 12, "years": 365.25}
 
 _NUMBER = re.compile(r"[-+\u2212(]?[$€£]?\d*[\d.,'\u2019\s]*\d([eE][-+]?\d+)?\s*[%$€£)]?")
 _ZONE = r"\d[T ]\d.*(?:Z|[-+]\d[\d:]*)\s*$"  # after the time of day
-_MISSING = {"na", "n/a", "#n/a", "n.a.", "nan", "null", ".", "?", "-", "--", "\u2013", "\u2014"}
+_MISSING = {"na", "n/a", "#n/a", "n.a.", "nan", "null", ".", "?", "-", "--", ""}
 
 
 def is_table(value: Any) -> bool:
@@ -146,6 +147,23 @@ def refuse_lookalikes(name: str, values: Iterable[Any]) -> None:
             )
 
 
+def refuse_misspellings(name: str, levels: list[Any], known: list[Any] | None = None) -> None:
+    """Raise if two levels are spellings of one. Ids are held only to `refuse_lookalikes`.
+
+    With the `known` levels of a fit, raise only if a new level is a spelling of one of those.
+    """
+    if not (pair := find_misspelling(levels, known)):
+        return
+    first, second = pair
+    found = f"holds both {first!r} and {second!r}"
+    if known is not None:
+        found = f"holds {second!r} and the model has {first!r}"
+    raise DataError(
+        f"Column {name!r} {found}, which differ only in case, spaces, punctuation or type. "
+        "Spell them the same, or clearly apart."
+    )
+
+
 def read_numbers(column: pd.Series, ids: Any) -> Floats:
     """Read numbers, with NaN where one is missing."""
     if column.dtype.kind in "mM":
@@ -249,13 +267,13 @@ def read_levels(column: pd.Series, declared: bool) -> list[Any] | None:
                 f"Column {name!r} looks like numbers that arrived as text: {few(odd or levels)}. "
                 f"Convert it to numbers, or write C({name}) if it is a factor."
             )
-    absent = [v for v in levels if str(v).strip().casefold() in _MISSING]
+    absent = [v for v in levels if visible(v) in _MISSING]
     if absent and not (declared or is_category) and "+" not in levels:
         raise DataError(
             f"Column {name!r} holds {few(absent)}, which looks like a missing value. "
             f"Fill it in, or write C({name}) if it is a level."
         )
-    refuse_lookalikes(name, levels)
+    refuse_misspellings(name, levels)
     if is_category:
         return [levels[i] for i in np.argsort(column.dropna().drop_duplicates().cat.codes)]
     return sorted(levels, key=str)

@@ -25,6 +25,12 @@ _NAME = re.compile(
 )
 # Text, or an alias, which formulaic's errors put in backticks.
 _ALIAS = re.compile(r"""'[^']*'|"[^"]*"|`?\b(?P<alias>_\d+_)\b`?""")
+# lme4's (1 | centre/ward) and (1 | centre:ward), and nlme's ~ 1 | centre/ward.
+_COLUMN = r"`[^`]+`|[^\W\d][\w.]*"
+_NESTED = re.compile(
+    rf"(?:(?<![\w.])\(|^\s*~?)(?P<effects>(?:[^|~()]|\([^|~()]*\))*)\|\s*"
+    rf"(?P<columns>(?:{_COLUMN})(?:\s*[/:]\s*(?:{_COLUMN}))+)\s*(?:\)|$)"
+)
 
 
 class Aliases:
@@ -117,6 +123,7 @@ def parse_sides(text: str) -> tuple[Parsed | None, Parsed]:
     try:
         code = aliases.hide(text)
         if _find_operator("|", code) is not None:
+            refuse_nested_groups(text)
             raise SpecificationError(advice_on_bars(text))
         tilde = _find_operator("~", code)
         left, right = ("", code) if tilde is None else (code[:tilde], code[tilde + 1 :])
@@ -182,6 +189,42 @@ def advice_on_bars(text: str) -> str:
     return (
         "Random effects have their own argument, and vary by the id that Study names. In place "
         f"of {text!r}, write {fix}. A group of subjects can have an intercept: (1 | centre)."
+    )
+
+
+def refuse_nested_groups(text: str) -> None:
+    quoted = [range(*match.span()) for match in _NAME.finditer(text) if not match["bare"]]
+    for nested in _NESTED.finditer(text):
+        if not any(nested.end("effects") in span for span in quoted):
+            raise SpecificationError(_advice_on_nesting(text, nested))
+
+
+def _advice_on_nesting(text: str, nested: re.Match[str]) -> str:
+    """Restate groups within groups as a term for each, with a column for each combination."""
+    columns: list[str] = []
+    terms, code = [], ""
+    # In a/b:c, each part between slashes adds a term, for all the columns so far.
+    for written, then in re.findall(rf"({_COLUMN})\s*([/:]?)", nested["columns"]):
+        columns.append(written.strip("`"))
+        if then == ":":
+            continue
+        name = "_".join(columns)
+        terms.append(f"(1 | {name})" if _is_bare(name) else f"(1 | `{name}`)")
+        if len(columns) > 1:
+            labels = " + '/' + ".join(f"subjects[{column!r}].astype(str)" for column in columns)
+            code += f"    subjects[{name!r}] = {labels}\n"
+    before, after = text[: nested.start()], text[nested.end() :]
+    rewritten = before + " + ".join(terms) + after
+    fix = f"Then write {rewritten!r}."
+    if not nested[0].startswith("("):
+        fix = f"Then add {rewritten!r} to the marker's formula, and not to `random=`."
+    if (effects := nested["effects"].strip()) != "1":
+        fix += f" A group has only an intercept. Subjects can have random={effects!r}."
+    outer = " + ".join(terms[:-1]) or f"(1 | {columns[0]})"
+    return (
+        f"A group is named by one column, so {nested['columns']!r} needs a column of its own:\n"
+        f"{code}{fix} But if {columns[-1]!r} is the subject's id, write {outer} in place of that "
+        "term, as a marker's `random=` gives each subject its effects."
     )
 
 

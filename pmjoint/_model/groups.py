@@ -14,7 +14,7 @@ import pandas as pd
 from .._data import columns as col
 from .._data.cohort import LATENT_CLASS, Cohort
 from .._errors import DataError, SpecificationError
-from .._formula.parsing import advice_on_bars
+from .._formula.parsing import advice_on_bars, refuse_nested_groups
 from .._terms.parameters import Coordinate, Layout, half_normal
 from .._typing import Floats, Ints
 from . import slots
@@ -27,6 +27,7 @@ def split_groups(text: Any) -> tuple[Any, list[str]]:
     """Return a formula with 1 in place of each (1 | column), or nothing, and those columns."""
     if not isinstance(text, str):
         return text, []
+    refuse_nested_groups(text)  # while the advice can still show the whole formula
     columns = [quoted or bare for quoted, bare in _TERM.findall(text)]
     rest = re.sub(rf"\+\s*{_TERM.pattern}\s*(?=$|[-+])", "", text)
     rest = re.sub(rf"(^|~)(\s*){_TERM.pattern}\s*(?=$|[-+])", r"\1\g<2>1 ", rest)
@@ -48,7 +49,7 @@ def learn_groups(text: Any, cohort: Cohort) -> dict[str, list[Any]]:
                 f"For (1 | {column}), write {column}: classes are too few to pool."
             )
         levels = _spelt(cohort.group(column).drop_duplicates())
-        col.refuse_lookalikes(column, levels)
+        col.refuse_misspellings(column, levels)
         if len(levels) < 2 or len(levels) == len(cohort):
             raise DataError(f"(1 | {column}) needs two or more groups, each of several subjects.")
         found[column] = sorted(levels, key=lambda level: (isinstance(level, str), level))
@@ -57,6 +58,7 @@ def learn_groups(text: Any, cohort: Cohort) -> dict[str, list[Any]]:
 
 @dataclass(frozen=True, eq=False)
 class Group:
+    name: str  # of the variable that holds its effects
     column: str
     levels: list[Any]
     positions: Ints
@@ -73,23 +75,26 @@ class Group:
         for (column, levels), place in zip(state.get("groups", {}).items(), places, strict=False):
             name = f"{owner}_{re.sub(r'[][/]', '_', column)}"
             positions = layout.add(name, f"{name}_level", [str(level) for level in levels])
-            groups.append(
-                cls(column, levels, positions, int(layout.add(f"{name}_sd")[0]), layout, place)
-            )
+            sd = int(layout.add(f"{name}_sd")[0])
+            groups.append(cls(name, column, levels, positions, sd, layout, place))
         return groups
 
     def codes(self, cohort: Cohort) -> Ints:
         """Number each subject's group, with -1 for a new one."""
         codes, found = pd.factorize(cohort.group(self.column))
         labels, position = _spelt(pd.Series(found)), {v: i for i, v in enumerate(self.levels)}
-        col.refuse_lookalikes(self.column, [*self.levels, *labels])
+        if new := [label for label in labels if label not in position]:
+            col.refuse_misspellings(self.column, new, self.levels)
         return np.array([position.get(label, -1) for label in labels], np.intp)[codes]
 
     def terms(self, cohort: Cohort, subject: Ints, column: Floats, factor: int) -> list[Term]:
         """Describe a factor times a column times the effect of each row's group."""
         level = self.codes(cohort)[subject]
         known = column * (level >= 0)
-        terms = [Term(slots.OFFSET, known, factor, int(self.positions[0]), np.maximum(level, 0))]
+        terms = []
+        if self.levels:  # a fit that was saved without its subjects may have none left
+            first = int(self.positions[0])
+            terms.append(Term(slots.OFFSET, known, factor, first, np.maximum(level, 0)))
         if (level < 0).any():
             problem = f"Column {self.column!r} has a group whose effect is not among the parameters"
             advice = "To simulate new groups, give their effects to `simulate_study`."

@@ -22,6 +22,10 @@ def _number_or_column(option: str, value: Any) -> float | str:
     return float(str(value)) if isinstance(value, np.floating) else float(value)
 
 
+def is_blank(formula: Any) -> bool:
+    return isinstance(formula, str) and not formula.replace("~", "").strip()
+
+
 @dataclass(frozen=True)
 class Marker:
     """A repeatedly measured marker.
@@ -31,7 +35,7 @@ class Marker:
     formula : str
         The response and the fixed effects, such as "log(bili) ~ year + drug".
     random : str
-        The random effects, with an intercept unless it says "0 +".
+        The random effects, with an intercept unless it says "0 +". "0" is none at all.
     family : str
         "normal", "student_t", "bernoulli", "binomial", "poisson", "negative_binomial", "gamma",
         "beta", "ordinal" or "beta_binomial". With a part for zeros: "zero_inflated_poisson",
@@ -70,13 +74,16 @@ class Marker:
 
     def __post_init__(self) -> None:
         family = choose(FAMILIES, self.family, "family")
+        self._refuse_blank_formulas()
         if self.correlation is not None:
             choose({"ar1": None}, self.correlation, "correlation")
         for option in (field.name for field in fields(self) if field.kw_only):
             if getattr(self, option) is not None and option not in family.options:
                 takers = [name for name, other in FAMILIES.items() if option in other.options]
+                advice = self._advice_on_limits() if option.endswith("_limit") else ""
                 raise SpecificationError(
                     f"A {self.family} marker takes no `{option}=`. That is for {few(takers)}."
+                    + advice
                 )
         for option in ("trials", "offset", "lower_limit", "upper_limit"):
             if (value := getattr(self, option)) is not None:
@@ -97,8 +104,46 @@ class Marker:
         if (self.scale or self.scale_random) and (self.has_limits or self.correlation):
             raise SpecificationError(
                 "A marker with `scale=` can have neither detection limits nor serial correlation. "
-                "Each of the three works alone."
+                "Each of the three works alone." + self._advice_on_limits()
             )
+
+    def _refuse_blank_formulas(self) -> None:
+        """A formula with no terms has an intercept, which is seldom what a blank means."""
+        for option in ("random", "scale_random", "zero_random"):
+            value = getattr(self, option)
+            is_default = value is None and option != "random"
+            if not is_default and (not isinstance(value, str) or is_blank(value)):
+                raise SpecificationError(
+                    f"`{option}=` takes a formula, not {value!r}. Write {option}='0' for no "
+                    f"random effects, or {option}='1' for a random intercept."
+                )
+        for option in ("scale", "zero"):
+            if is_blank(value := getattr(self, option)):
+                raise SpecificationError(
+                    f"`{option}=` takes a formula, not {value!r}. Write {option}='1' for a "
+                    "constant, or leave it out."
+                )
+
+    def _advice_on_limits(self) -> str:
+        """Show the nearest marker that takes these detection limits, if there is one."""
+        response, _, terms = (part.strip() for part in str(self.formula).partition("~"))
+        if self.family in ("gamma", "hurdle_gamma", "hurdle_lognormal"):
+            purpose = "For skewed values, take the log, and leave the limits in the column's units"
+            response = f"log({response})"
+        elif self.family == "student_t":
+            purpose = "To keep the limits, use normal errors, and look for outliers in residuals()"
+        elif self.family == "normal" and self.has_limits:
+            purpose = "To keep the limits, use one sigma for all values"
+        else:
+            return ""
+        limits = {"lower_limit": self.lower_limit, "upper_limit": self.upper_limit}
+        options = [
+            f"{option}={_number_or_column(option, limit)!r}"
+            for option, limit in limits.items()
+            if limit is not None
+        ]
+        formula = f"{response} ~ {terms}"
+        return f" {purpose}:\n    Marker({formula!r}, random={self.random!r}, {', '.join(options)})"
 
     @property
     def has_limits(self) -> bool:

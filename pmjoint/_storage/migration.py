@@ -9,6 +9,7 @@ from .._inference.bound import BoundModel
 from .._model.covariates import ColumnSummary
 from .._model.scales import Scales
 from .._model.stays import StayLengths
+from .._spec.marker import is_blank
 from .format1 import upgrade_formula
 
 FORMAT = 3
@@ -34,6 +35,14 @@ def _from_format_2(fields: dict[str, Any]) -> None:
     learned["columns"] = ColumnSummary({}, {})._asdict()
     for cause in learned["causes"].values():
         cause["stays"] = StayLengths.exponential(cause.pop("stay", 0.0))._asdict()
+    for marker in fields["markers"].values():
+        # Blank formulas are now refused. They meant an intercept, but for these two when empty.
+        for option in ("scale_random", "zero_random"):
+            if marker.get(option) == "":
+                marker[option] = "0"
+        for option in ("random", "scale", "scale_random", "zero", "zero_random"):
+            if is_blank(marker.get(option)):
+                marker[option] = "1"
 
 
 def _from_format_1(fields: dict[str, Any], tree: xr.DataTree) -> None:
