@@ -269,7 +269,7 @@ def test_start_and_stop_rows_must_join_up():
     assert result(VISITS, rows, start="start").to_numpy() == pytest.approx(
         CLEAN.to_numpy(), abs=1e-8
     )
-    with pytest.raises(pj.DataError, match="overlap or leave a gap"):
+    with pytest.raises(pj.DataError, match="leave a gap"):
         model(VISITS, rows.replace({"start": {0.05: 0.06}}), start="start")
     with pytest.raises(pj.DataError, match="Follow-up goes on after 'dead'"):
         model(VISITS, rows.assign(status="dead"), start="start")

@@ -5,8 +5,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from .._data.names import Names
-from .._data.study import StudyData, as_labels
+from .._data.events import among
+from .._data.names import NO_FOLLOW_UP, NO_STATUS, Names
+from .._data.study import EVERYONE, StudyData, as_labels
 from .._errors import SpecificationError
 
 
@@ -26,9 +27,10 @@ class Study:
         columns. Those up to a subject's entry give its state, clocks and counts on entering.
     id, time : str
         The columns with the subject's id and the visit's time.
-    follow_up, status : str
-        The columns with the time at which follow-up ended, and why.
-    censored, unknown : label or list of labels
+    follow_up, status : str, optional
+        The columns with the time at which follow-up ended, and why. A model without hazards
+        needs neither. Each subject is then followed until its last visit.
+    censored, unknown : label or list of labels, optional
         The statuses that mean no event, and an event of unknown cause.
     entry : str, optional
         The column with the time at which a subject entered the study.
@@ -64,9 +66,9 @@ class Study:
         *,
         id: str,
         time: str,
-        follow_up: str,
-        status: str,
-        censored: Any,
+        follow_up: str | None = None,
+        status: str | None = None,
+        censored: Any = None,
         events: Any = None,
         unknown: Any = None,
         entry: str | None = None,
@@ -79,6 +81,21 @@ class Study:
         early_visits: str | None = None,
         late_visits: str | None = None,
     ) -> None:
+        if follow_up is None or status is None:
+            _refuse_part_of_outcomes(
+                follow_up=follow_up,
+                status=status,
+                censored=censored,
+                events=events,
+                unknown=unknown,
+                entry=entry,
+                event_after=event_after,
+                last_seen=last_seen,
+                resume=resume,
+                start=start,
+                late_visits=late_visits,
+            )
+            follow_up, status, censored = NO_FOLLOW_UP, NO_STATUS, EVERYONE
         labels = as_labels(censored), as_labels(unknown)
         names = Names(
             id,
@@ -143,11 +160,34 @@ class Study:
         return len(self.ids)
 
     def __repr__(self) -> str:
-        counts = ", ".join(f"{k!r}: {n:,}" for k, n in self._data.status.value_counts().items())
-        text = f"Study of {len(self):,} subjects and {len(self.visits):,} visits ({counts})"
-        text += f", with {len(self.events):,} rows of events" if len(self.events) else ""
-        unread = np.count_nonzero(~self._data.cohort.outside.is_read)
-        return f"{text}, leaving out {unread:,} rows outside follow-up" if unread else text
+        data, names = self._data, self._data.cohort.names
+        text = f"Study of {_counted(len(self), 'subject')}"
+        text += f" and {_counted(len(self.visits), 'visit')}"
+        if names.has_outcomes:
+            counts, before_entry = data.count_events()
+            text += f", with {_counted(sum(counts.values()), 'event')}"
+            if counts:
+                text += f" ({', '.join(f'{label!r}: {n:,}' for label, n in counts.items())})"
+            text += f" and {among(data.status, names.censored).sum():,} censored"
+            if before_entry:
+                text += f", besides {_counted(before_entry, 'event')} up to entry"
+        if unread := np.count_nonzero(~data.cohort.outside.is_read):
+            text += f", leaving out {_counted(int(unread), 'row')} outside follow-up"
+        return text
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def _refuse_part_of_outcomes(**options: Any) -> None:
+    """Raise if a study that lacks `follow_up` or `status` has any other option about outcomes."""
+    if given := [f"`{name}=`" for name, value in options.items() if value is not None]:
+        absent = [f"`{name}=`" for name in ("follow_up", "status") if options[name] is None]
+        raise SpecificationError(
+            f"A study with {', '.join(given)} needs {' and '.join(absent)} too. For a model "
+            "without hazards, leave them all out."
+        )
 
 
 def study_data(study: Any, need: str) -> StudyData:

@@ -6,6 +6,9 @@ from typing import Any
 from .._errors import SpecificationError, choose, few
 from . import columns as col
 
+# These stand in for the names that a study of markers alone does not give. No table has them.
+NO_FOLLOW_UP, NO_STATUS = "(no follow-up)", "(no status)"
+
 
 @dataclass(frozen=True)
 class Names:
@@ -39,6 +42,11 @@ class Names:
             raise SpecificationError("`last_seen=` is for transitions that have `event_after=`.")
         if both := set(self.censored) & set(self.unknown):
             raise SpecificationError(f"{few(both)} cannot mean both censored and unknown.")
+
+    @property
+    def has_outcomes(self) -> bool:
+        """Whether the study says how follow-up ended, as hazards need."""
+        return self.follow_up != NO_FOLLOW_UP
 
     @property
     def columns(self) -> set[str]:

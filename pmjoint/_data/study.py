@@ -1,5 +1,6 @@
 """A study: a cohort, and how each subject's follow-up ended."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any, Self
 
@@ -9,10 +10,13 @@ import pandas as pd
 from .._errors import DataError, SpecificationError, few
 from . import columns as col
 from .cohort import Cohort
-from .events import among, refuse_impossible_times
+from .events import among, list_events, refuse_impossible_times
 from .names import Names
-from .outside import is_late
+from .outside import ROUNDING, is_late
+from .periods import advice_on_gaps, refuse_other_layouts
 from .tables import SOURCE
+
+EVERYONE = "all subjects"  # the status of each subject in a study without outcomes
 
 
 def as_labels(labels: Any) -> tuple[Any, ...]:
@@ -27,16 +31,27 @@ class StudyData:
     """Checked tables. `pmjoint.Study` describes them."""
 
     def __init__(self, visits: Any, subjects: Any, names: Names, events: Any = None) -> None:
-        time, follow_up, status, start = names.time, names.follow_up, names.status, names.start
-        entry, event_after = names.entry, names.event_after
-        if time == follow_up:
+        if names.time == names.follow_up:
             raise SpecificationError("`time` and `follow_up` must name different columns.")
         if isinstance(visits, list | tuple) and subjects is None:
             raise SpecificationError("A list of visits tables needs a subjects table too.")
-        if start is not None and subjects is None:
+        if names.start is not None and subjects is None:
             raise SpecificationError("`start=` needs a subjects table with (start, stop] rows.")
-        self.cohort = cohort = Cohort.read(visits, subjects, names, events)
+        try:
+            self.cohort = Cohort.read(visits, subjects, names, events)
+        except DataError:
+            refuse_other_layouts(subjects, names)
+            raise
         self.is_one_table = subjects is None
+        if names.has_outcomes:
+            self._read_outcomes()
+        else:
+            self._follow_to_last_visits()
+
+    def _read_outcomes(self) -> None:
+        cohort, names = self.cohort, self.cohort.names
+        follow_up, status, start = names.follow_up, names.status, names.start
+        entry, event_after = names.entry, names.event_after
         self.status = col.plain(cohort.per_subject(status, is_time=False, last=True))
         self.end = cohort.per_subject(follow_up, last=True).to_numpy()
         self.entry = np.zeros(len(cohort))
@@ -56,6 +71,21 @@ class StudyData:
         self._check_times()
         refuse_impossible_times(self.cohort, self.end)
 
+    def _follow_to_last_visits(self) -> None:
+        """Take each subject of a study without outcomes to be censored at its last visit."""
+        cohort, visits = self.cohort, self.cohort.visits
+        cohort.outside.refuse_measurements()
+        # Follow-up must have a length, even if the only visit is at time 0.
+        shortest = ROUNDING * (visits.time.max(initial=0.0) or 1.0)
+        self.entry, self.end = np.zeros(len(cohort)), np.full(len(cohort), shortest)
+        np.maximum.at(self.end, visits.subject, visits.time)
+        self.after = self.end
+        self.status = pd.Series(EVERYONE, range(len(cohort)))
+        # A simulation writes outcomes under the stand-in names.
+        outcomes = [cohort.names.follow_up, cohort.names.status]
+        frame = cohort.subjects.frame.drop(columns=outcomes, errors="ignore")
+        self.cohort = replace(cohort, subjects=replace(cohort.subjects, frame=frame))
+
     def _check_periods(self, start: str) -> None:
         periods, names = self.cohort.subjects, self.cohort.names
         col.require(periods.frame, start, "subjects")
@@ -67,16 +97,15 @@ class StudyData:
             col.require(periods.frame, names.status, "subjects"),
             np.roll(periods.time, -1),
         )
-        # Only a recurrent hazard can pause, so without any such events a gap is a slip.
+        rows = f"The rows from {start!r} to {names.follow_up!r}"
+        col.refuse(continued & is_late(stop, following), ids, f"{rows} overlap")
+        # Only a recurrent hazard can pause, and there is none without events before the last.
         may_pause = (
             self.cohort.events is not None or (continued & ~among(status, names.censored)).any()
         )
-        col.refuse(
-            continued & (is_late(stop, following) | (is_late(following, stop) & (not may_pause))),
-            ids,
-            f"The rows from {start!r} to {names.follow_up!r} overlap"
-            + " or leave a gap" * (not may_pause),
-        )
+        if not may_pause:
+            is_gap = continued & is_late(following, stop)
+            col.refuse(is_gap, ids, f"{rows} leave a gap", advice_on_gaps(names))
 
     def _check_times(self) -> None:
         names, ids = self.cohort.names, self.ids
@@ -124,6 +153,14 @@ class StudyData:
             columns = [names.id, names.time, names.status, *filter(None, [names.resume])]
             return pd.DataFrame(columns=columns)
         return listed.frame.copy(deep=False)
+
+    def count_events(self) -> tuple[dict[Any, int], int]:
+        """Count each status's events after entry, commonest first, and all those up to entry."""
+        listed = list_events(self.cohort)
+        is_observed = listed.time > self.entry[listed.subject]
+        counts = Counter(listed.status[is_observed].tolist())
+        ranked = sorted(counts.items(), key=lambda item: (-item[1], str(item[0])))
+        return dict(ranked), int((~is_observed).sum())
 
     def select(self, ids: Any) -> Self:
         """Return the study of the subjects with these ids."""

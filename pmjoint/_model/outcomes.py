@@ -11,6 +11,7 @@ from .._data.cohort import Cohort
 from .._data.events import Listed, among, gaps, list_events
 from .._data.outcomes import Events, Outcomes, Pauses
 from .._data.outside import is_late
+from .._data.periods import advice_on_gaps
 from .._errors import SpecificationError, few
 from .._ragged import sort_keys, split_keys
 from .._typing import Bools, Floats, Ints
@@ -36,6 +37,12 @@ def read_outcomes(
     """
     if not graph.hazards:
         return Outcomes.uneventful(entry, end)
+    if not cohort.names.has_outcomes:
+        raise SpecificationError(
+            f"The hazards {few(graph.hazards)} need to know how follow-up ended, and this study "
+            "does not say. Give Study `follow_up=`, `status=` and `censored=`, or give the model "
+            "hazards={}."
+        )
     listed = list_events(cohort)
     listed = listed.where(listed.time <= end[listed.subject])
     kind = _kinds(cohort, graph, listed)
@@ -114,12 +121,15 @@ def _pauses(cohort: Cohort, graph: Graph, listed: Listed, kind: Ints, end: Float
     parts = zip((subject, start, stop, own.to_numpy(np.intp)), in_table, strict=True)
     pauses = Pauses(*(np.r_[in_rows, column[stays]] for in_rows, column in parts))
     pauses = pauses.where(pauses.start <= end[pauses.subject])
+    of_stays = (
+        "Only a recurrent hazard can pause, and the model has none. Leave `resume=` out, or make "
+        "the stay a state of its own."
+    )
     col.refuse(
         np.full(len(pauses.start), not any(each.pauses for each in graph.risk_sets)),
         cohort.ids[pauses.subject],
         "The time at risk has a gap",
-        "Only a recurrent hazard can pause, and the model has none. Close the gap, or make it "
-        "a state of its own.",
+        advice_on_gaps(cohort.names) if len(subject) else of_stays,
     )
     return pauses.where(np.argsort(sort_keys(pauses.subject, pauses.start), kind="stable"))
 
