@@ -2,7 +2,8 @@
 
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from .._spec.marker import Marker
 from .._spec.prior import Prior
 from . import encoding
 from .migration import FORMAT, complete, upgrade
-from .privacy import refuse_identifiers
+from .privacy import without_subjects
 
 _TABLES = ("study_visits", "study_subjects", "study_events")
 _LABELS = "pmjoint_labels"
@@ -109,30 +110,33 @@ def _read_labels(group: xr.Dataset) -> xr.Dataset:
     return group
 
 
-def save(
-    model: BoundModel, idata: xr.DataTree, path: str | os.PathLike[str], subjects: bool
-) -> None:
-    groups = {name: node.to_dataset() for name, node in idata.children.items()}
-    attributes = idata.attrs | {"pmjoint_format": FORMAT, "pmjoint_model": describe(model)}
+def to_tree(model: BoundModel, idata: xr.DataTree, subjects: bool) -> xr.DataTree:
+    """Describe a fit as a tree that netCDF can hold, as a whole file or as a part of one."""
     if not subjects:
-        if model.has_study:
-            refuse_identifiers(model)
-        # Only what is known to be about the population stays, whatever a user has added.
-        population = groups["posterior"][list(model.design.layout.variables)]
-        groups = {
-            "posterior": population,
-            **{
-                k: v.drop_dims("subject", errors="ignore")
-                for k, v in groups.items()
-                if k == "sample_stats"
-            },
-        }
-    elif model.has_study:
+        model, idata = without_subjects(model, idata)
+    groups = {name: node.to_dataset() for name, node in idata.children.items()}
+    attributes = idata.attrs | {"pmjoint_model": describe(model)}
+    if model.has_study:
         groups |= dict(zip(_TABLES, map(_write_table, used_tables(model)), strict=False))
         attributes["pmjoint_one_table"] = int(model.study.is_one_table)
     tree = xr.DataTree.from_dict({name: _write_labels(group) for name, group in groups.items()})
-    target = Path(path).expanduser().resolve()
     tree.attrs = attributes
+    return tree
+
+
+def from_tree(tree: xr.DataTree, version: int) -> tuple[BoundModel, xr.DataTree]:
+    """Undo `to_tree`, for a tree in this `version` of the format. The tree is not changed."""
+    tree = tree.copy()
+    tree.name = None  # a subtree becomes a tree of its own
+    model = _read_model(tree, version)
+    return model, tree.drop_nodes(_TABLES, errors="ignore").map_over_datasets(_read_labels)
+
+
+def write_file(tree: xr.DataTree, path: str | os.PathLike[str]) -> None:
+    """Write a tree with the format's number. An old file is replaced only by a complete one."""
+    tree = tree.copy()
+    tree.attrs["pmjoint_format"] = FORMAT
+    target = Path(path).expanduser().resolve()
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         tree.to_netcdf(partial, engine="h5netcdf")
@@ -145,8 +149,8 @@ def save(
         partial.unlink(missing_ok=True)
 
 
-def read[T](path: str | os.PathLike[str], make: Callable[[BoundModel, xr.DataTree], T]) -> T:
-    """Read a file that `save` wrote, and `make` a fit of it. Nothing in it is run as code."""
+def read_file(path: str | os.PathLike[str]) -> tuple[xr.DataTree, int]:
+    """Return the tree that `write_file` wrote, and the number of its format."""
     with Path(path).expanduser().open("rb") as file:
         try:
             with xr.open_datatree(file, engine="h5netcdf") as opened:
@@ -160,14 +164,32 @@ def read[T](path: str | os.PathLike[str], make: Callable[[BoundModel, xr.DataTre
         raise DataError(
             f"{os.fspath(path)!r} has format {version}. Upgrade pmjoint, which reads {FORMAT}."
         )
+    return tree, int(version)
+
+
+@contextmanager
+def reporting_damage(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn the errors of making a fit from a damaged tree into one that names its file."""
     try:
-        model = _read_model(tree, int(version))
-        fit = make(model, tree.drop_nodes(_TABLES, errors="ignore").map_over_datasets(_read_labels))
-        repr(fit)  # reads all that a fit must have
+        yield
     except (DataError, SpecificationError):
         raise
     except (KeyError, TypeError, ValueError, IndexError, AttributeError, ArithmeticError) as error:
         raise DataError(f"{os.fspath(path)!r} is damaged: {error!r}") from error
+
+
+def save(
+    model: BoundModel, idata: xr.DataTree, path: str | os.PathLike[str], subjects: bool
+) -> None:
+    write_file(to_tree(model, idata, subjects), path)
+
+
+def read[T](path: str | os.PathLike[str], make: Callable[[BoundModel, xr.DataTree], T]) -> T:
+    """Read a file that `save` wrote, and `make` a fit of it. Nothing in it is run as code."""
+    tree, version = read_file(path)
+    with reporting_damage(path):
+        fit = make(*from_tree(tree, version))
+        repr(fit)  # reads all that a fit must have
     return fit
 
 
