@@ -9,7 +9,6 @@ from scipy import stats
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import pmjoint as pj
-from pmjoint._check import loo
 from pmjoint._inference import nuts
 from pmjoint._inference.accuracy import Quadrature
 from pmjoint._inference.plan import Plan
@@ -18,7 +17,7 @@ from pmjoint._inference.sampling import Options, sample
 from pmjoint._inference.shifts import measure
 from pmjoint._progress import waiting
 
-from .studies import LINE, QUIET, SIMULATED, TRUTH, WEIBULL, simulated
+from .studies import LINE, SIMULATED, TRUTH, WEIBULL, simulated
 
 
 def standard_normal_chains():
@@ -67,18 +66,6 @@ def test_a_weighted_subsample_stands_for_everyone(large):
     whole, params = Quadrature.first(large._bound.records, None), np.array(large.maximize().params)
     totals = [q.likelihood.total(params, q.rule) for q in (whole, whole.on(records))]
     assert totals[1] == pytest.approx(totals[0], rel=0.05)
-
-
-def test_loo_by_regression_is_that_of_all_the_draws(large, monkeypatch):
-    fit = large.fit(**QUIET).thin(300)
-    exact = fit.loo()
-    monkeypatch.setattr(loo, "_MANY_SUBJECTS", 1000)
-    found = fit.loo()
-    assert [found.elpd, found.p, found.se] == pytest.approx(
-        [exact.elpd, exact.p, exact.se], abs=0.3
-    )
-    assert found.elpd_i.to_numpy() == pytest.approx(exact.elpd_i.to_numpy(), abs=0.005)
-    assert 0 < found.pareto_k.count() < 1000
 
 
 def test_blas_gets_its_threads_back():

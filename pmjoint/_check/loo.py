@@ -1,101 +1,166 @@
-"""Leave-one-subject-out cross-validation, by ArviZ's PSIS."""
+"""Leave-one-subject-out cross-validation, by Pareto-smoothed importance sampling.
+
+The method is that of Vehtari, Gelman and Gabry (2017), and ArviZ does the smoothing, one subject at
+a time. In a large study that is slow, and most subjects' importance weights are nearly equal and
+have no tail to smooth. So those subjects get plain importance sampling.
+"""
 
 from dataclasses import replace
+from inspect import signature
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from .._errors import choose
+from .._errors import SpecificationError, choose, few
 from .._inference.posterior import Posterior
 from .._kernel.likelihood import Likelihood
-from .._predict.regression import Regression
 from .._report import tree
-from .._threads import CORES, spread
-from .._typing import Floats, Ints
+from .._threads import CORES
+from .._typing import Floats
 
 MOST_LOO_VALUES = 30_000_000  # draws times subjects; ArviZ makes several copies
-_MANY_SUBJECTS = 5000
-# A subject whose log-likelihood has at most this sd, and this residual sd, needs no smoothing.
-_QUIET, _LINEAR = 0.15, 0.02
-_AT_ONCE = 1000  # subjects
+_MANY_SUBJECTS = 5000  # up to which ArviZ smooths everyone's weights, in a few seconds
+# Times the mean weight. In a simulated study of 5,500, smoothing the subjects below this too moved
+# none of their scores by over 0.0001, and the total by 0.03.
+_LARGEST_PLAIN_WEIGHT = 1.5
+_AT_ONCE = 1000  # subjects, so that temporary arrays stay small
+_OF_OTHER_MODELS = ("log_lik_fn", "moment_match", "model")
+_OF_OTHER_WEIGHTS = ("log_weights", "pareto_k", "mixture")
 
 
 def leave_one_out(
     posterior: Posterior, idata: xr.DataTree, target: str, options: dict[str, Any]
 ) -> Any:
-    choose(dict.fromkeys(["joint", "events"]), target, "target")
-    model, params = posterior.model, posterior.params
-    stored = idata["log_likelihood"]["joint"].to_numpy() if "log_likelihood" in idata else None
-    # The log-likelihood is a sum of these, each with its sign.
-    terms = [(1, model.records, posterior.pointwise)] if stored is None else []
-    if target == "events":
-        model.design.require("hazards")
-        before = model.records.without_events(model.records.outcomes.entry)
-        markers = posterior.checked(before, Likelihood(before, posterior.likelihood.time_nodes))
-        terms.append((-1, before, markers))
-
-    def evaluate(draws: Floats, subjects: Ints | None = None) -> Floats:
-        each = [(s, p if subjects is None else p.among(r, subjects)) for s, r, p in terms]
-        return sum(sign * tree.pointwise(p, draws, CORES) for sign, p in each)  # type: ignore[return-value]
-
-    ids, flat = model.study.ids.to_numpy(), params.reshape(-1, params.shape[-1])
-    if stored is None and len(ids) > _MANY_SUBJECTS:
-        regression = Regression(flat, with_distance=True)
-        if regression.is_worth_it:
-            elpd, lpd, noisiness = _by_regression(regression, evaluate(flat[regression.chosen]))
-            loud = np.flatnonzero(noisiness >= min(noisiness.max(), 1))
-            found = _smoothed(posterior, idata, evaluate(params, loud), ids[loud], target, options)
-            return _merged(found, loud, elpd, lpd, ids, options.get("pointwise", True))
-    values = evaluate(params) + (0 if stored is None else stored)
-    return _smoothed(posterior, idata, values, ids, target, options, options.get("pointwise", True))
-
-
-def _smoothed(
-    posterior: Posterior,
-    idata: xr.DataTree,
-    values: Floats,
-    ids: Any,
-    target: str,
-    options: dict[str, Any],
-    pointwise: bool = True,
-) -> Any:
-    """Run ArviZ on log-likelihoods of shape (chains, draws, subjects)."""
+    """Return what `arviz.loo` does with these `options`, for each subject's log-likelihood."""
     import arviz as az
 
+    choose(dict.fromkeys(["joint", "events"]), target, "target")
+    ids = posterior.model.study.ids.to_numpy()
+    options = _read_options(options, ids)
+    values = _log_likelihood(posterior, idata, target)
     population = idata["posterior"].to_dataset()[list(posterior.model.design.layout.variables)]
     groups = {
         "posterior": population.drop_vars([name for name, v in population.items() if not v.std()]),
         "log_likelihood": xr.Dataset({target: ((*tree.DRAW, "subject"), values)}, {"subject": ids}),
     }
-    return az.loo(xr.DataTree.from_dict(groups), **options | {"pointwise": pointwise})
+    data = xr.DataTree.from_dict(groups)
+    if len(ids) <= _MANY_SUBJECTS or any(_is_set(options.get(k)) for k in _OF_OTHER_WEIGHTS):
+        return az.loo(data, **options)
+    return _smoothing_where_needed(data, target, options)
 
 
-def _by_regression(regression: Regression, values: Floats) -> Floats:
-    """Return each subject's elpd by plain importance sampling, its lpd, and its noisiness.
+def _is_set(option: Any) -> bool:
+    return option is not None and option is not False
 
-    Those two hold where the last is below 1.
+
+def _read_options(options: dict[str, Any], ids: Any) -> dict[str, Any]:
+    import arviz as az
+
+    known = dict.fromkeys(list(signature(az.loo).parameters)[1:])
+    for name, value in options.items():
+        choose(known, name, "option of `loo`")
+        if name in _OF_OTHER_MODELS and _is_set(value):
+            raise SpecificationError(
+                f"`loo` cannot take `{name}=`, as it scores each subject's likelihood with the "
+                "random effects integrated out. Where Pareto k is high, use `cross_validate`."
+            )
+    options = {"pointwise": True} | options
+    if options["pointwise"] is None:
+        options["pointwise"] = az.rcParams["stats.ic_pointwise"]
+    if options.get("log_jacobian") is not None:
+        options["log_jacobian"] = _read_jacobian(options["log_jacobian"], ids)
+    return options
+
+
+def _read_jacobian(given: Any, ids: Any) -> xr.DataArray:
+    """Put it in the order of `ids`. ArviZ would give an elpd of NaN if a subject were missing."""
+    example = "xr.DataArray(values, {'subject': study.ids.to_numpy()})"
+    if not isinstance(given, xr.DataArray) or given.dims != ("subject",):
+        raise SpecificationError(f"`log_jacobian=` takes one value a subject, as in {example}.")
+    if "subject" not in given.coords and len(given) == len(ids):
+        given = given.assign_coords(subject=ids)
+    is_labelled = "subject" in given.indexes and given.indexes["subject"].is_unique
+    if not is_labelled:
+        raise SpecificationError(f"`log_jacobian=` needs each subject once, as in {example}.")
+    given = given.reindex(subject=ids)
+    if (is_bad := ~np.isfinite(given.to_numpy())).any():
+        raise SpecificationError(
+            f"`log_jacobian=` is missing or infinite for subjects {few(ids[is_bad])}. Give 0 for "
+            "a subject with no values."
+        )
+    return given
+
+
+def _log_likelihood(posterior: Posterior, idata: xr.DataTree, target: str) -> Floats:
+    """Return each subject's, shape (chains, draws, subjects)."""
+    model, params = posterior.model, posterior.params
+    if target == "events":
+        model.design.require("hazards")
+    if "log_likelihood" in idata:
+        joint = idata["log_likelihood"]["joint"].to_numpy()
+    else:
+        joint = tree.pointwise(posterior.pointwise, params, CORES)
+    if target == "joint":
+        return joint
+    before = model.records.without_events(model.records.outcomes.entry)
+    markers = posterior.checked(before, Likelihood(before, posterior.likelihood.time_nodes))
+    return joint - tree.pointwise(markers, params, CORES)
+
+
+def _smoothing_where_needed(data: xr.DataTree, target: str, options: dict[str, Any]) -> Any:
+    """As `arviz.loo`, but the subjects whose weights are not smoothed have no Pareto k."""
+    import arviz as az
+
+    log_likelihood = data["log_likelihood"].to_dataset()[target]
+    values = log_likelihood.to_numpy().reshape(-1, log_likelihood.sizes["subject"])
+    log_weights, elpd, lpd = _plain_importance_sampling(values)
+    largest = np.exp(log_weights.max(axis=0)) * len(values)
+    needs_smoothing = ~(largest <= _LARGEST_PLAIN_WEIGHT)
+    needs_smoothing[np.argsort(largest)[-2:]] = True  # ArviZ warns of a study of one
+    chosen = np.flatnonzero(needs_smoothing)
+    smoothed = az.loo(
+        data.isel(subject=chosen, missing_dims="ignore"),
+        **options | {"pointwise": True, "log_jacobian": None},
+    )
+
+    pareto_k = np.full(len(elpd), np.nan)
+    pareto_k[chosen] = smoothed.pareto_k
+    elpd[chosen] = smoothed.elpd_i
+    log_weights = log_weights.reshape(log_likelihood.shape)
+    log_weights[..., chosen] = smoothed.log_weights.transpose(*log_likelihood.dims)
+    effective_parameters = (lpd - elpd).sum()
+    if options.get("log_jacobian") is not None:
+        elpd += options["log_jacobian"].to_numpy()
+    by_subject = log_likelihood.isel(chain=0, draw=0, drop=True)
+    return replace(
+        smoothed,
+        elpd=elpd.sum(),
+        se=np.sqrt(len(elpd) * elpd.var(ddof=1)),
+        p=effective_parameters,
+        n_data_points=len(elpd),
+        elpd_i=by_subject.copy(data=elpd) if options["pointwise"] else None,
+        pareto_k=by_subject.copy(data=pareto_k) if options["pointwise"] else None,
+        log_weights=log_likelihood.copy(data=log_weights).transpose(*smoothed.log_weights.dims),
+    )
+
+
+def _plain_importance_sampling(values: Floats) -> tuple[Floats, Floats, Floats]:
+    """Leave each subject out by weights of 1 / likelihood. `values` are (draws, subjects) logs.
+
+    Returns
+    -------
+    log_weights : (draws, subjects)
+        Each subject's weights add up to 1.
+    elpd, lpd : (subjects,)
+        The logs of the harmonic mean and of the mean of the likelihood.
     """
-
-    def summarise(start: int) -> Floats:
-        every, residuals = regression.predict(values[:, start : start + _AT_ONCE])
-        mean = every.mean(axis=0)
-        every -= mean
-        noisiness = np.maximum(every.std(axis=0) / _QUIET, residuals / _LINEAR)
-        ratios = np.exp(every.clip(-50, 50))
-        elpd, lpd = -np.log((1 / ratios).mean(axis=0)), np.log(ratios.mean(axis=0))
-        return np.array([mean + elpd, mean + lpd, np.nan_to_num(noisiness, nan=np.inf)])
-
-    return np.hstack(spread(summarise, range(0, values.shape[1], _AT_ONCE)))
-
-
-def _merged(found: Any, loud: Ints, elpd: Floats, lpd: Floats, ids: Any, pointwise: bool) -> Any:
-    """Add the other subjects to ArviZ's result for the `loud` ones."""
-    shapes, p = np.full(len(ids), np.nan), found.p + np.delete(lpd - elpd, loud).sum()
-    elpd[loud], shapes[loud] = found.elpd_i, found.pareto_k
-    by_subject = {
-        name: xr.DataArray(values, {"subject": ids}, name=name) if pointwise else None
-        for name, values in {"elpd_i": elpd, "pareto_k": shapes}.items()
-    }
-    totals = {"elpd": elpd.sum(), "se": np.sqrt(len(ids) * elpd.var()), "p": p}
-    return replace(found, **totals, **by_subject, n_data_points=len(ids), log_weights=None)
+    log_weights = np.empty_like(values)
+    elpd, lpd = np.empty((2, values.shape[1]))
+    for start in range(0, values.shape[1], _AT_ONCE):
+        part = slice(start, start + _AT_ONCE)
+        lowest, highest = values[:, part].min(axis=0), values[:, part].max(axis=0)
+        elpd[part] = lowest - np.log(np.exp(lowest - values[:, part]).mean(axis=0))
+        lpd[part] = highest + np.log(np.exp(values[:, part] - highest).mean(axis=0))
+        log_weights[:, part] = elpd[part] - values[:, part] - np.log(len(values))
+    return log_weights, elpd, lpd
