@@ -15,6 +15,7 @@ from .._inference.diagnostics import evenly_spaced
 from .._inference.posterior import Posterior, record_run, stuck_subjects
 from .._inference.sampling import Options, Run, sample
 from .._inference.shifts import measure
+from .._progress import logger
 from .._quadrature.rules import GaussHermite, encode
 from .._report import tree
 from .._report.tree import statistics
@@ -103,12 +104,15 @@ def find_build(
 
 def sampled_model(built: "Built", idata: xr.DataTree) -> "pm.Model | None":
     """Return the build's PyMC model, unless the draws are of a changed copy, as from `pm.do`."""
+    from .._pymc.added_terms import DensityCheck
+
     is_copy = any(v.name not in idata["posterior"] for v in built.root.free_RVs)
     now = constants_of(built.root)
     is_copy |= any(
         name not in now or not np.array_equal(value.ravel(), now[name].ravel(), equal_nan=True)
         for name, value in constants_of(idata).items()
     )
+    is_copy = is_copy or DensityCheck(built, idata, constants_of(idata)).shows_a_change()
     return None if is_copy else built.root
 
 
@@ -168,7 +172,6 @@ def adopt(
     if built is not None:
         from .._pymc.own_terms import has_own_term
 
-        # Of a copy there are only the draws, and any variable new in them may read the effects.
         added = [
             variable
             for group in ("posterior", "observed_data")
@@ -176,9 +179,11 @@ def adopt(
             for variable in idata[group].data_vars
             if variable not in built.root.named_vars
         ]
-        root = built.root if root is None else root
-        is_changed = "re" in posterior and bool(added or f"{prefix}re" in constants)
-        record["own_term"] = int(has_own_term(built, root) or is_changed)
+        is_copy, root = root is None, built.root if root is None else root
+        has_term = has_own_term(built, root) or f"{prefix}re" in constants
+        if is_copy and "re" in posterior and not has_term:
+            has_term = _may_read_effects(built, idata, bool(added))
+        record["own_term"] = int(has_term)
         if params[..., 0].size >= _LEAST_CHECKED:
             shift = _integration_shift(model, built, original, constants, params)
             record["integration_shift"] = shift
@@ -190,6 +195,20 @@ def adopt(
         record["other_variables"] = json.dumps(theirs)
     result.attrs = dict(idata.attrs) | record
     return result
+
+
+def _may_read_effects(built: "Built", idata: xr.DataTree, has_new_variables: bool) -> bool:
+    """Say if the copy that was sampled may have had a term of the user's in the random effects."""
+    from .._pymc.added_terms import Added, DensityCheck
+
+    added = DensityCheck(built, idata, constants_of(idata)).added()
+    if added is Added.OTHER_TERM:
+        logger.warning(
+            "These draws are of a model with a term that the built model lacks. It may read the "
+            "random effects, so this fit cannot predict. If it does not, give your model to "
+            "`fit(pymc_model=)`, which can see that."
+        )
+    return has_new_variables if added is Added.UNKNOWN else added is Added.OTHER_TERM
 
 
 def _own_names(
