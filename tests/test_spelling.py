@@ -16,6 +16,7 @@ ONE_LABEL = [
     ["Treated", '"Treated"', "'Treated", "Treated'", "\u201cTreated\u201d", "(Treated)"],
     ["Treated", "Treated\u200b", "\ufeffTreated", "Trea\u00adted", "Treated\x00", "Treated\u00a0"],
     ["non-smoker", "non smoker", "nonsmoker", "Non_Smoker", "non\u2011smoker", "non - smoker"],
+    ["Treated", "*Treated", "**Treated**", "Treated??", "Treated...", "Treated/"],
     ["Crohn's", "Crohns", "Crohn\u2019s"],
     ["arm 1", "Arm1", "arm_1", "Arm-1", "arm 1.", "arm #1"],
     ["5 mg", "5mg", "5 mg."],
@@ -39,6 +40,7 @@ DIFFERENT_LABELS = [
     ["stage I-II", "stage III", "phase I/IIa", "phase IIIa"],
     ["ER+/PR-", "ER-/PR+", "ER-/PR-", "ER+/PR+", "ER-", "ER", "HER2+", "HER2-", "HER2"],
     ["day 1", "day -1", "week-2", "week 2", "D-1", "D1", "score -1", "score 1"],
+    ["*", "**", "*1/*1", "*1/*17", "*11/*7", "A*02:01", "A*", "A**"],
     ["(0, 5]", "[0, 5)", "(5, 10]"],
     ["Ann Aberg", "Anna Berg", "\u00c5re", "Are", "\u0915\u093f", "\u0915\u093e"],
 ]

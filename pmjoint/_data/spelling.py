@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 _MINUS = "\u2212"
 _SIGN = re.compile(r"(?<!\w)-(?=\.?\d)")
 _INITIALS = re.compile(r"\b(?:[^\W\d_]\.)+[^\W\d_]\b")  # as in U.S.
-_TOKEN = re.compile(r"\d+|[^\W\d_]+|\S")
+_TOKEN = re.compile(r"\d+|[^\W\d_]+|[*?#]+|\S")
 _NUMERALS = "ivx"
 _SHORTEST_WORD = 3  # letters. Anything shorter is taken for a code, such as A* or C#.
 _PERIODS = {"hour", "day", "week", "month", "year", "visit"}  # 'day-1' may be the day before
@@ -60,8 +60,8 @@ def _is_stray(before: str, mark: str, after: str, is_quoted: bool) -> bool:
         return not (before.isdigit() or after.isdigit())
     if mark == "'":  # but not a prime, as in 3'
         return is_quoted or _is_word(before) or after.isalpha()
-    if mark in "*?#":
-        return _is_word(before)
+    if mark[0] in "*?#":
+        return _is_word(before) or _is_word(after)
     return mark in ".,;:!_/\\"
 
 
