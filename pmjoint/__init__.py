@@ -3,7 +3,8 @@
 from . import datasets
 from ._api.combination import Combination, pool, stack
 from ._api.comparison import Comparison, compare_formulations
-from ._api.fit import Fit, load
+from ._api.fit import Fit
+from ._api.loading import load
 from ._api.model import JointModel
 from ._api.simulation import simulate_study
 from ._api.study import Study

@@ -1,5 +1,6 @@
 """Several fits as one: pooled over imputations, or stacked by their predictions."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -17,11 +18,12 @@ from .._inference.mixture import all_draws, take_draws
 from .._inference.posterior import Posterior
 from .._model.design import Design
 from .._predict import assumed, meaning
-from .._progress import logger
+from .._progress import logger, waiting
 from .._report import tree
 from .._report.plots.draws import plot_draws
 from .._report.table import Table, summarise
 from .._spec.assume import Assume, read_assumptions
+from .._storage import files
 from .._typing import Floats, Seed
 from .answers import Answers
 from .fit import Fit
@@ -43,7 +45,15 @@ class Combination(Answers):
 
     def __init__(self, fits: Mapping[Any, Fit], weights: Floats) -> None:
         self.fits, self._classes_agree = _with_aligned_classes(dict(fits))
-        self.weights = pd.Series(weights, pd.Index(list(fits), tupleize_cols=False), name="weight")
+        self.weights = _by_name(fits, weights)
+
+    @classmethod
+    def _aligned(cls, fits: dict[Any, Fit], weights: Floats, classes_agree: bool) -> Self:
+        """Mix fits whose classes have already been aligned, as far as they can be."""
+        mixed = cls.__new__(cls)
+        mixed.fits, mixed._classes_agree = fits, classes_agree
+        mixed.weights = _by_name(fits, weights)
+        return mixed
 
     @property
     def _posteriors(self) -> tuple[list[Posterior], Floats]:
@@ -209,6 +219,16 @@ class Combination(Answers):
         rng = np.random.default_rng(random_seed)
         return self._each(lambda fit: fit.extend(draws, random_seed=rng, **options))
 
+    @waiting("Saving the fits")
+    def save(self, path: str | os.PathLike[str], *, subjects: bool = True) -> None:
+        """Write one netCDF file with every fit and its weight, which `load` opens.
+
+        With `subjects=False` it holds no table, id, effect or likelihood of any subject.
+        """
+        trees = {name: fit._as_saved(subjects) for name, fit in self.fits.items()}
+        mixture = files.Mixture(trees, self.weights.to_numpy(), self._classes_agree)
+        files.write_file(mixture.to_tree(), path)
+
     def __repr__(self) -> str:
         verdict = self.problems or ["All checks passed."]
         return "\n".join(
@@ -238,6 +258,10 @@ def _with_aligned_classes(fits: dict[Any, Fit]) -> tuple[dict[Any, Fit], bool]:
             return fits, False
         aligned[name] = relabelled
     return aligned, True
+
+
+def _by_name(fits: Mapping[Any, Fit], weights: Floats) -> pd.Series:
+    return pd.Series(weights, pd.Index(list(fits), tupleize_cols=False), name="weight")
 
 
 def _named(fits: Any) -> dict[Any, Fit]:

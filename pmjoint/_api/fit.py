@@ -329,8 +329,11 @@ class Fit(Answers):
 
         With `subjects=False` it holds no table, id, effect or likelihood of any subject.
         """
+        files.write_file(self._as_saved(subjects), path)
+
+    def _as_saved(self, subjects: bool) -> xr.DataTree:
         draws = self._with_subjects if subjects else groups.without_groups(self._tree)
-        files.save(self.model._bound, draws, path, subjects)
+        return files.to_tree(self.model._bound, draws, subjects)
 
     @waiting("Leaving out each subject")
     def loo(self, target: str = "joint", **options: Any) -> Any:
@@ -388,8 +391,3 @@ class Fit(Answers):
         return description.describe_fit(
             self._posterior, (self.problems or ["All checks passed."]) + self.notes
         )
-
-
-def load(path: str | os.PathLike[str]) -> Fit:
-    """Load a fit that `Fit.save` wrote. Nothing in the file is run as code."""
-    return files.read(path, lambda bound, idata: Fit(JointModel._of(bound), idata))

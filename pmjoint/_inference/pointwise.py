@@ -4,7 +4,6 @@ Most subjects need few nodes, and a few need many. So each gets the first rule t
 confirms.
 """
 
-import copy
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -124,16 +123,6 @@ class Pointwise:
             self.size, first, evaluate, tolerance, finer, "the likelihood", records.cohort.ids
         )
         self.groups = [(subjects, *build(subjects, rule)) for subjects, rule in groups]
-
-    def among(self, records: Records, subjects: Ints) -> "Pointwise":
-        """Return the same for some of the sorted subjects."""
-        found = copy.copy(self)
-        found.size, found.groups = len(subjects), []
-        for group, own, rule in self.groups:
-            if len(chosen := np.intersect1d(group, subjects)):
-                part = Likelihood(records, own.time_nodes, own.has_markers, chosen)
-                found.groups.append((np.searchsorted(subjects, chosen), part, rule))
-        return found
 
     def by_subject(
         self, method: Callable[[Shard, Floats, Nodes], Floats], params: Floats, cores: int = CORES

@@ -53,9 +53,11 @@ def read_outcomes(
         parts.append(Events(who, when, when, np.full(len(who), e)))
     events = _in_order(graph, Events.join(parts))
     resume = listed.resume
-    if stays is not None and cohort.names.resume is not None:
-        has_table = cohort.events is not None
-        resume = np.where(np.isnan(resume) & stays[kind] & has_table, np.inf, resume)
+    if stays is not None:
+        # With no `resume` to come, or no row after the event's own, the stay has not ended.
+        may_go_on = listed.is_last & (cohort.names.start is not None)
+        may_go_on |= cohort.names.resume is not None and cohort.events is not None
+        resume = np.where(np.isnan(resume) & stays[kind] & may_go_on, np.inf, resume)
     pauses = _pauses(cohort, graph, listed._replace(resume=resume), kind, end)
     cause = np.full(len(end), -1)
     ends = graph.is_absorbing[kind] & listed.is_last

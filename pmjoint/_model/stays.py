@@ -8,6 +8,7 @@ from .._data.incidence import product_limit
 from .._typing import Bools, Floats
 
 _MOST_LENGTHS = 100  # a study with more distinct lengths is summarised by percentiles
+_ROUNDING = 1e-9
 
 
 class StayLengths(NamedTuple):
@@ -59,7 +60,7 @@ class StayLengths(NamedTuple):
         """
         left = self.lengths - elapsed[..., None]
         in_seen = np.clip(left, 0, ahead[..., None]) @ self.chances
-        still_seen = (left >= 0) @ self.chances
+        still_seen = ((left > _ROUNDING * self.lengths) | (elapsed[..., None] == 0)) @ self.chances
         certain = np.clip(self.longest - elapsed, 0, ahead)
         in_rest = certain - self.mean_excess * np.expm1((certain - ahead) / self.mean_excess)
         rest = np.where(still_seen > 0, self._rest, 1.0)

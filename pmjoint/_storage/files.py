@@ -2,10 +2,11 @@
 
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,12 +23,13 @@ from .._model.specification import Specification
 from .._spec.hazard import Hazard
 from .._spec.marker import Marker
 from .._spec.prior import Prior
+from .._typing import Floats
 from . import encoding
 from .migration import FORMAT, complete, upgrade
 from .privacy import without_subjects
 
 _TABLES = ("study_visits", "study_subjects", "study_events")
-_LABELS = "pmjoint_labels"
+_LABELS, _MIXTURE = "pmjoint_labels", "pmjoint_mixture"
 
 
 def describe(model: BoundModel) -> str:
@@ -178,19 +180,28 @@ def reporting_damage(path: str | os.PathLike[str]) -> Iterator[None]:
         raise DataError(f"{os.fspath(path)!r} is damaged: {error!r}") from error
 
 
-def save(
-    model: BoundModel, idata: xr.DataTree, path: str | os.PathLike[str], subjects: bool
-) -> None:
-    write_file(to_tree(model, idata, subjects), path)
+class Mixture(NamedTuple):
+    """The fits of a pool or a stack, each as `to_tree` describes it."""
+
+    trees: dict[Any, xr.DataTree]
+    weights: Floats
+    classes_agree: bool  # their latent classes, if any, are numbered alike
+
+    def to_tree(self) -> xr.DataTree:
+        if strange := [name for name in self.trees if not encoding.is_kept(name)]:
+            raise DataError(f"A file cannot keep the names {few(strange)}. Name the fits by text.")
+        tree = xr.DataTree(children={f"fit_{i}": t for i, t in enumerate(self.trees.values())})
+        tree.attrs[_MIXTURE] = encoding.dumps(self._asdict() | {"trees": list(self.trees)})
+        return tree
 
 
-def read[T](path: str | os.PathLike[str], make: Callable[[BoundModel, xr.DataTree], T]) -> T:
-    """Read a file that `save` wrote, and `make` a fit of it. Nothing in it is run as code."""
-    tree, version = read_file(path)
-    with reporting_damage(path):
-        fit = make(*from_tree(tree, version))
-        repr(fit)  # reads all that a fit must have
-    return fit
+def read_mixture(tree: xr.DataTree) -> Mixture | None:
+    """Undo `Mixture.to_tree`, or return None for the tree of a single fit."""
+    if _MIXTURE not in tree.attrs:
+        return None
+    fields = encoding.loads(tree.attrs[_MIXTURE])
+    trees = {name: tree.children[f"fit_{i}"] for i, name in enumerate(fields["trees"])}
+    return Mixture(trees, fields["weights"], fields["classes_agree"])
 
 
 def _read_model(tree: xr.DataTree, version: int) -> BoundModel:
