@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from gauntlet_design import COVARIATES, choose, covariate_column, log_uniform
-from gauntlet_markers import Marker, linear_predictor, polynomials, power_terms
+
+from .design import COVARIATES, choose, covariate_column, log_uniform
+from .markers import Marker, linear_predictor, polynomials, power_terms
 
 # The midpoint rule's relative error is (change in log hazard per cell)^2 / 24: about 1e-5.
 CELLS = 400

@@ -51,6 +51,15 @@ class Design:
         return self.last_entry + self.length - self.first_entry
 
     @property
+    def is_selected(self):
+        """Whether hazards run from 0, so that those who survive to enter are a selected group."""
+        return self.clock == "diagnosis"
+
+    @property
+    def has_common_start(self):
+        return not self.last_entry
+
+    @property
     def time_term(self):
         return f"I(t - {self.centre:g})" if self.centre else "t"
 
@@ -99,6 +108,11 @@ def draw_design(rng):
         schedule=schedule,
         visits=2 if schedule == "sparse" else round(log_uniform(rng, 4, 30)),
     )
+
+
+def study_keywords(design):
+    study = {"id": "id", "time": "t", "follow_up": "follow_up", "status": "status"}
+    return study | {"censored": "censored"} | ({"entry": "entry"} if design.last_entry else {})
 
 
 def round_up(design, duration):

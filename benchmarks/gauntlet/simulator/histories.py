@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from gauntlet_design import choose, log_uniform
-from gauntlet_hazards import (
+
+from .design import choose, log_uniform
+from .hazards import (
     Baseline,
     Hazard,
     cell_hazards,
@@ -15,6 +16,7 @@ from gauntlet_hazards import (
     hazard_truth,
 )
 
+FIRST_STATE = "event-free"
 MOST_COUNTED = 3
 COUNT = f"minimum(count(flare), {MOST_COUNTED})"
 
@@ -29,12 +31,47 @@ class Process:
     frailty: float = 0.0  # its coefficient
     count: float = 0.0  # that of COUNT
 
+    @property
+    def name(self):
+        return self.hazard.name
+
+    @property
+    def states(self):
+        """Those in which it runs. No graph here has both recurrences and several living states."""
+        return [state or FIRST_STATE for state in self.after or [None]]
+
 
 @dataclass(frozen=True)
 class Graph:
     kind: str
     processes: list[Process]
     frailty_sd: float = 0.0
+
+    @property
+    def transitions(self):
+        return [process for process in self.processes if not process.recurrent]
+
+    @property
+    def states(self):
+        return list(dict.fromkeys([FIRST_STATE, *(each.status for each in self.transitions)]))
+
+    @property
+    def living_states(self):
+        return [each for each in self.states if self.running_in(each)]
+
+    def running_in(self, state):
+        return [process for process in self.processes if state in process.states]
+
+    def process_of(self, state, status):
+        """The process that gives an event of this status in this state."""
+        return next(process for process in self.running_in(state) if process.status == status)
+
+    def reachable(self, state):
+        """The states that someone in `state` can be in, now or later."""
+        found = {state}
+        for _ in self.states:
+            found |= {each.status for each in self.transitions if found & set(each.states)}
+        return found
 
 
 def draw_graph(rng, design, markers, pilot, effects):
@@ -78,17 +115,16 @@ def draw_graph(rng, design, markers, pilot, effects):
     return Graph(kind, [ill, death, later])
 
 
-def draw_events(rng, design, graph, subjects, effects):
-    """Every event until censoring or death, as a table of `id`, `t` and `status`."""
+def draw_events(rng, design, graph, subjects, effects, most=np.inf):
+    """Each one's events until censoring, death or the `most`, as a table: `id`, `t`, `status`."""
     size, found = len(subjects), []
     frailty, flares = graph.frailty_sd * rng.normal(size=size), np.zeros(size)
     now, restart = subjects["entry"].to_numpy(float).copy(), np.zeros(size)
-    state, going = np.full(size, "", object), np.arange(size)
-    while len(going):
+    state, going = np.full(size, FIRST_STATE, object), np.arange(size)
+    while len(going) and len(found) < most:
         times = np.full((len(graph.processes), size), np.inf)
         for times_of, each in zip(times, graph.processes, strict=True):
-            states = [name or "" for name in each.after or [None]]
-            who = going if each.recurrent else going[np.isin(state[going], states)]
+            who = going[np.isin(state[going], each.states)]
             own = subjects.iloc[who], {name: b[who] for name, b in effects.items()}
             offset = each.frailty * frailty[who] + each.count * np.minimum(
                 flares[who], MOST_COUNTED

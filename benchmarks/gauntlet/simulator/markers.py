@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
-from gauntlet_design import COVARIATES, choose, covariate_column, log_uniform
-from scipy import linalg, special
+from scipy import linalg, special, stats
+
+from .design import COVARIATES, choose, covariate_column, log_uniform
 
 FAMILIES = {
     "normal": 44,
@@ -155,8 +156,12 @@ def draw_covariance_factor(rng, markers):
 
 
 def draw_random_effects(rng, markers, factor, size):
+    return random_effects(markers, factor, rng.normal(size=(size, factor.shape[1])))
+
+
+def random_effects(markers, factor, normals):
     """For each marker's name, its (subjects, effects) array."""
-    b = rng.normal(size=(size, factor.shape[1])) @ factor.T
+    b = normals @ factor.T
     blocks = np.split(b, np.cumsum([marker.n_effects for marker in markers])[:-1], axis=1)
     return {marker.name: block for marker, block in zip(markers, blocks, strict=True)}
 
@@ -168,7 +173,8 @@ def polynomials(marker, subjects, b):
     coefficients[: marker.n_effects] += b.T
     for column, effect in marker.effects.items():
         coefficients[0] += effect * covariate_column(subjects, column)
-    coefficients[1] += marker.arm_slope * covariate_column(subjects, "arm")
+    if marker.arm_slope:
+        coefficients[1] += marker.arm_slope * covariate_column(subjects, "arm")
     return coefficients[:, :, None]
 
 
@@ -215,21 +221,80 @@ def draw_values(rng, marker, eta, t, trials, exposure):
     raise ValueError(marker.family)
 
 
-def record_values(rng, marker, values, missing):
-    """The column as a laboratory would report it, and the keywords of its detection limit."""
-    values, limits = values.astype(float), {}
+def log_density(marker, eta, visits, limits):
+    """The log density of each of one subject's values, for each row of `eta` (people, visits)."""
+    p, y = marker.parameters, visits[marker.name].to_numpy()
+    if marker.feature == "offset":
+        eta = eta + np.log(visits["exposure"].to_numpy())
+    match marker.family:
+        case "normal":
+            return normal_log_density(marker, y, eta, visits["t"].to_numpy(), limits)
+        case "student_t":
+            return stats.t.logpdf(y, p["nu"], eta, p["sigma"])
+        case "bernoulli":
+            return special.log_expit(np.where(y == 1, eta, -eta))
+        case "binomial":
+            return stats.binom.logpmf(y, visits["trials"].to_numpy(), special.expit(eta))
+        case "poisson":
+            return stats.poisson.logpmf(y, np.exp(eta))
+        case "negative_binomial":
+            return stats.nbinom.logpmf(y, p["shape"], p["shape"] / (p["shape"] + np.exp(eta)))
+        case "gamma":
+            return stats.gamma.logpdf(y, p["shape"], scale=np.exp(eta) / p["shape"])
+        case "beta":
+            return stats.beta.logpdf(y, *p["precision"] * special.expit([eta, -eta]))
+        case "ordinal":
+            edges, level = np.r_[-np.inf, marker.cutpoints, np.inf], y.astype(int)
+            return np.log(special.expit(edges[level + 1] - eta) - special.expit(edges[level] - eta))
+    raise ValueError(marker.family)
+
+
+def normal_log_density(marker, y, eta, t, limits):
+    sigma, residuals = marker.parameters["sigma"], y - eta
+    if marker.feature == "ar1":
+        rho = np.exp(-np.diff(t, prepend=-np.inf) / marker.parameters["range"])
+        innovations = residuals - rho * np.roll(residuals, 1, axis=1)
+        return stats.norm.logpdf(innovations, scale=sigma * np.sqrt(1 - rho**2))
+    densities = stats.norm.logpdf(residuals, scale=sigma)
+    is_low = y <= limits.get("lower_limit", -np.inf)
+    is_high = y >= limits.get("upper_limit", np.inf)
+    densities[:, is_low] = special.log_ndtr(residuals[:, is_low] / sigma)
+    densities[:, is_high] = special.log_ndtr(-residuals[:, is_high] / sigma)
+    return densities
+
+
+def mean_value(marker, eta):
+    """The mean of a value, for one trial, no offset and no detection limit."""
+    match marker.family:
+        case "normal" | "student_t":
+            return eta
+        case "bernoulli" | "binomial" | "beta":
+            return special.expit(eta)
+        case "poisson" | "negative_binomial" | "gamma":
+            return np.exp(eta)
+        case "ordinal":  # whose levels are 0, 1, 2 and so on
+            return sum(special.expit(eta - cutpoint) for cutpoint in marker.cutpoints)
+    raise ValueError(marker.family)
+
+
+def draw_limits(rng, marker, values):
+    """The keywords of the marker's detection limit, if it has one."""
     if marker.feature == "lower_limit":
-        limits["lower_limit"] = float(np.quantile(values, rng.uniform(0.05, 0.35)))
-        values = np.maximum(values, limits["lower_limit"])
-    elif marker.feature == "upper_limit":
-        limits["upper_limit"] = float(np.quantile(values, rng.uniform(0.75, 0.95)))
-        values = np.minimum(values, limits["upper_limit"])
+        return {"lower_limit": float(np.quantile(values, rng.uniform(0.05, 0.35)))}
+    if marker.feature == "upper_limit":
+        return {"upper_limit": float(np.quantile(values, rng.uniform(0.75, 0.95)))}
+    return {}
+
+
+def record_values(rng, marker, values, limits, missing):
+    """The column as a laboratory would report it."""
+    values = np.clip(values, limits.get("lower_limit", -np.inf), limits.get("upper_limit", np.inf))
     values[rng.random(len(values)) < missing] = np.nan
     if marker.feature == "outliers":
         observed = np.flatnonzero(~np.isnan(values))
         for row in rng.choice(observed, 1 + len(observed) // 1000, replace=False):
             values[row] = rng.choice([999, 10 * values[row], 100 * values[row]])
-    return values, limits
+    return values
 
 
 def marker_keywords(design, marker):

@@ -1,0 +1,1 @@
+"""Random studies, and the populations that they come from. Nothing here imports pmjoint."""
