@@ -12,12 +12,16 @@ from scipy import special
 
 from ..simulator.histories import FIRST_STATE, MOST_COUNTED
 
+# Where in its cell a recurrence may have come. The middle alone will not do, because a Weibull
+# hazard on a gap clock is steep just after it: a count was then 1% too low.
+WITHIN_CELL = (np.arange(64) + 0.5) / 64
+
 
 class Occupancy:
     """Each person's probability of each state, count of flares and time of the last event.
 
     `mass[state, flares]` has a column for each person. It has one row or, if a gap clock runs in
-    the state, a row for each of the times `restarts[state, flares]`.
+    the state, a row for each row of `restarts[state, flares]`, which holds equally likely times.
     """
 
     def __init__(self, graph, stretch, time, size):
@@ -34,9 +38,9 @@ class Occupancy:
         self.add(stretch.state, min(stretch.flares, self.most), np.ones(size), stretch.restart)
 
     def add(self, state, flares, mass, restart):
-        place = state, flares
+        place, restart = (state, flares), np.broadcast_to(restart, (1, len(WITHIN_CELL)))
         if place not in self.mass:
-            self.mass[place], self.restarts[place] = mass[None].copy(), np.array([[restart]])
+            self.mass[place], self.restarts[place] = mass[None].copy(), restart
         elif state in self.gap_clocks:
             self.mass[place] = np.vstack([self.mass[place], mass])
             self.restarts[place] = np.vstack([self.restarts[place], restart])
@@ -61,8 +65,9 @@ class Occupancy:
         )
         for (state, flares), mass in self.mass.items():
             if state in process.states:
-                origin = self.restarts[state, flares] if process.gap else 0.0
+                origin = self.restarts[state, flares] if process.gap else np.zeros((1, 1))
                 baseline = cumulative(stop - origin) - cumulative(start - origin)
+                baseline = baseline.mean(axis=1, keepdims=True)
                 change = np.expm1(-baseline * np.exp(process.count * flares) * relative) * mass
                 mass += change
                 leaving[flares] -= change.sum(axis=0)
@@ -90,7 +95,7 @@ class Occupancy:
                 arriving = again + leaving[flares - 1]
             else:  # from here, each further event leads back here
                 arriving = (again + leaving[max(flares - 1, 0) :].sum(axis=0)) / quiet
-            self.add(FIRST_STATE, flares, arriving * quiet, (start + stop) / 2)
+            self.add(FIRST_STATE, flares, arriving * quiet, start + (stop - start) * WITHIN_CELL)
             events, again = events + arriving, arriving * (1 - quiet)
         return events
 
