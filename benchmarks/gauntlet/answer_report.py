@@ -30,7 +30,9 @@ def table_of_rows(records):
         return table
     table["z"] = (table["mean"] - table["truth"]) / np.hypot(table["sd"], table["error"])
     table["is_miss"] = ~(table["z"].abs() <= MISS)  # so a missing value is one
-    table["is_certain"] = table["sd"] <= ROUNDING
+    # Rounding is larger where two large markers cancel, and then the truth's error says how large.
+    cancels = (table["truth"].abs() <= table["error"]) & (table["sd"] <= table["error"] / 100)
+    table["is_certain"] = (table["sd"] <= ROUNDING) | cancels
     return table
 
 

@@ -79,7 +79,7 @@ def draws_by_row(question, result):
         keys = zip(*labels, map(str, settings), strict=True)
         found = dict(zip(map(Row._make, keys), result.transpose("row", "draw").values, strict=True))
         # With several causes, either name may stand for those who have had none of them.
-        for row in question.truths.keys() - found.keys():
+        for row in sorted(question.truths.keys() - found.keys()):
             other = row._replace(quantity="marker among survivors")
             if row.quantity == "marker among event-free" and other in found:
                 found[row] = found.pop(other)
