@@ -109,7 +109,7 @@ def _spells(records: Records, seen: FollowUp) -> _Spells:
         columns.append(np.log1p(count - np.searchsorted(own.subject, subject)))
     for group in design.groups:
         codes = pd.factorize(cohort.group(group.column))[0][seen.subject]
-        columns += [each[owner] for each in _group_levels(codes, seen)]
+        columns.append(_group_level(codes, seen)[owner])
     x = np.transpose(columns).astype(float)
     stop = np.where(np.diff(owner, append=-1) == 0, np.roll(start, -1), np.inf)
     return _Spells(owner, start, stop, (x - x.mean(axis=0)) / (x.std(axis=0) + 1e-12))
@@ -139,17 +139,15 @@ def _marker_so_far(values: Values, subject: Ints, time: Floats) -> list[Floats]:
     ]
 
 
-def _group_levels(codes: Ints, seen: FollowUp) -> list[Floats]:
-    """Return the log rates of events and of censoring among the others in each subject's group."""
-    found = []
-    for happened in (seen.has_event, seen.is_censored)[:GROUP_LEVELS]:
-        expected = seen.time * (happened.sum() + 1) / seen.time.sum()
-        others = [np.bincount(codes, each)[codes] - each for each in (happened, expected)]
-        found.append(np.log((others[0] + 1) / (others[1] + 1)))
-    return found
+def _group_level(codes: Ints, seen: FollowUp) -> Floats:
+    """Return the log ratio of observed to expected events among the others in a subject's group.
 
-
-GROUP_LEVELS = 1
+    A group matters to the scores only through its risk. Its own rate of censoring would do harm:
+    where a centre closes before the horizon, those who left it would have nobody to stand for them.
+    """
+    expected = seen.time * (seen.has_event.sum() + 1) / seen.time.sum()
+    others = [np.bincount(codes, each)[codes] - each for each in (seen.has_event, expected)]
+    return np.log((others[0] + 1) / (others[1] + 1))
 
 
 def _cox(spells: _Spells, seen: FollowUp, strata: Ints) -> tuple[Floats, Floats]:

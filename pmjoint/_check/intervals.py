@@ -12,7 +12,10 @@ from .._data.outcomes import Outcomes
 from .._errors import DataError
 from .._typing import Floats
 
-_PIECES, _LEVELS = 10, 5
+_PIECES, _LEVELS = 20, 5
+# Evenly spaced checks cannot tell a steady hazard from one that swings between them. So the log
+# hazard has a random walk prior, whose steps from piece to piece have this sd.
+_STEP_SD = 0.25
 # The checks can tell what happened by a time if some of them fall near it. Under staggered checks,
 # 30% of the intervals that hold a time would have an end within this share of their width.
 _NEAR, _LEAST_SHARE_NEAR = 0.15, 0.1
@@ -82,9 +85,10 @@ def _exposures(edges: Floats, low: Floats, high: Floats) -> Floats:
 
 
 def _pooled_hazard(study: Outcomes) -> tuple[Floats, Floats]:
-    """Return the edges and the rates of the hazard of any event, by maximum likelihood."""
+    """Return the edges and the rates of the hazard of any event, at the posterior mode."""
     after, has_event = last_time_free(study), study.cause >= 0
-    inner = np.quantile(study.end[has_event], np.arange(1, _PIECES) / _PIECES, method="lower")
+    ends = np.r_[after[has_event], study.end[has_event]]
+    inner = np.quantile(ends[ends > 0], np.arange(1, _PIECES) / _PIECES, method="lower")
     edges, is_inexact = np.unique([0, *inner, np.inf]), after < study.end
     free = _exposures(edges, study.entry, after).sum(axis=0)
     inside = _exposures(edges, after[is_inexact], study.end[is_inexact])
@@ -92,14 +96,12 @@ def _pooled_hazard(study: Outcomes) -> tuple[Floats, Floats]:
     crude = np.log(has_event.sum() / (study.end - study.entry).sum())
 
     def objective(log_rates: Floats) -> tuple[float, Floats]:
-        rates, away = np.exp(log_rates), log_rates - crude
+        rates, steps = np.exp(log_rates), np.diff(log_rates) / _STEP_SD
         totals = inside @ rates
-        # A wide normal prior keeps a piece without events, or without survivors, finite.
-        value = (
-            free @ rates - exact @ log_rates - np.log(-np.expm1(-totals)).sum() + away @ away / 18
-        )
+        value = free @ rates - exact @ log_rates - np.log(-np.expm1(-totals)).sum()
         odds = np.exp(-totals) / -np.expm1(-totals)
-        return value, rates * (free - odds @ inside) - exact + away / 9
+        pull = np.diff(steps, prepend=0, append=0) / _STEP_SD
+        return value + steps @ steps / 2, rates * (free - odds @ inside) - exact - pull
 
     start, bounds = np.full(len(free), crude), [(crude - 15, crude + 15)] * len(free)
     return edges, np.exp(minimize(objective, start, jac=True, bounds=bounds).x)

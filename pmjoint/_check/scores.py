@@ -284,8 +284,7 @@ def score(
             scores.append(
                 row | {"high_pareto_k": int((window.predictions.pareto_k > _HIGH_K).sum())}
             )
-            risks = pd.Series(window.risk[:, k]).groupby(window.group[k])
-            groups = risks.agg(subjects="size", predicted="mean")
+            groups = window.predicted_by_group(k)
             known = np.bincount(window.group[k], ~window.is_censored)[groups.index]
             observed, errors = (each[k, 3 + groups.index] for each in (estimate, error))
             size = np.divide(observed * (1 - observed), errors**2, out=known, where=errors > 1e-12)

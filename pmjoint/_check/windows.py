@@ -91,6 +91,13 @@ class Window:
         landmark, horizon = self.predictions[:2]
         return {"cause": self.names[k], "landmark": landmark, "horizon": horizon}
 
+    def predicted_by_group(self, k: int) -> pd.DataFrame:
+        """Return the size and the mean risk of each group into which calibration cuts a cause."""
+        parts = {"subjects": self._reached, "predicted": self._reached * self.risk[:, k]}
+        sums = pd.DataFrame(parts).groupby(self.group[k]).sum()
+        sums["predicted"] /= sums["subjects"]
+        return sums.round({"subjects": 0}).astype({"subjects": int})
+
     def weights(self, counts: Floats | None = None) -> Floats:
         """Weight each known outcome by one over its chance of having stayed uncensored."""
         counts = np.ones(len(self.risk)) if counts is None else counts
