@@ -9,15 +9,15 @@ import pandas as pd
 
 from .._check import conditional, predictive
 from .._check.integration import integration_table
-from .._errors import SpecificationError, choose
+from .._errors import SpecificationError, choose, few
 from .._inference.bound import BoundModel
 from .._inference.maximum import MaximumLikelihood, maximize
 from .._inference.pointwise import precisely
-from .._inference.sampling import Options
+from .._inference.sampling import Options, Run
 from .._model.clock import POPULATIONS
 from .._model.design import Design
 from .._model.specification import read_specification
-from .._progress import waiting
+from .._progress import stage, waiting
 from .._quadrature.rules import Integration, check_integration
 from .._report import description
 from .._report.table import Table
@@ -75,9 +75,7 @@ class JointModel:
         data = study_data(study, "A model needs a study")
         choose(dict.fromkeys(POPULATIONS), population, "population")
         specification = read_specification(markers, hazards, random_effects)
-        self._bound = BoundModel(
-            data, Design.learn(data, specification, population, priors or {}), priors or {}
-        )
+        self._bound = BoundModel.learn(data, specification, population, priors or {})
         self._builds: list[Built] = []  # the latest last, to know their draws again
 
     @classmethod
@@ -145,6 +143,9 @@ class JointModel:
     ) -> "Fit":
         """Sample the posterior with NUTS. A failed check gives a `ConvergenceWarning`.
 
+        If the fit shows that a default baseline needs more knots, it is done again with them. The
+        result's `model` is then that richer model, and its `notes` say so.
+
         Parameters
         ----------
         formulation : "auto", "marginal" or "sampled"
@@ -170,7 +171,7 @@ class JointModel:
 
         options = Options(draws, tune, chains, cores, target_accept, random_seed, progressbar)
         if pymc_model is None:
-            fit, run = Fit._sample(self, formulation, integration, options)
+            fit, run = self._sample(formulation, integration, options)
         elif formulation != "auto" or integration is not None:
             raise SpecificationError(
                 "`pymc_model` has its formulation and rule: give those to `build`."
@@ -178,6 +179,19 @@ class JointModel:
         else:
             fit, run = Fit._sample_pymc(self, pymc_model, name, options)
         return fit._reported(run, progressbar)
+
+    def _sample(
+        self, formulation: str, integration: Integration | None, options: Options
+    ) -> tuple["Fit", Run[Any]]:
+        """Sample, and start again with more knots for as long as a baseline needs them."""
+        from .fit import Fit
+
+        fit, run = Fit._sample(self, formulation, integration, options)
+        if run.chains.interrupted or not (knots := fit._posterior.needed_knots):
+            return fit, run
+        stage(f"Fitting again, with more knots for {few(knots)}", at_once=options.progressbar)
+        richer = self._of(self._bound.with_knots_of_fit(knots))
+        return richer._sample(formulation, integration, options)
 
     @waiting("Building the PyMC model")
     def build(
@@ -223,7 +237,9 @@ class JointModel:
 
         Priors are ignored, but splines are penalised, and a fixed parameter stays fixed.
         """
-        return maximize(self._bound, integration)
+        return maximize(
+            self._bound, integration, lambda bound: self if bound is self._bound else self._of(bound)
+        )
 
     @waiting("Integrating the likelihood")
     def log_likelihood(

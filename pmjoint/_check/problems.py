@@ -9,6 +9,7 @@ import xarray as xr
 from .._errors import few
 from .._inference import influence
 from .._inference.accuracy import TOLERANCE
+from .._inference.baseline_check import describe_refit
 from .._inference.diagnostics import Diagnostics
 from .._inference.laplace import describe_rivals
 from .._inference.posterior import Posterior
@@ -30,6 +31,11 @@ def failed_checks(posterior: Posterior, draws: xr.Dataset) -> list[str]:
     found += _mixing(draws, json.loads(record.get("other_variables", "[]")))
     if rivals := json.loads(record.get("rival_modes", "[]")):
         found.append(describe_rivals(rivals))
+    for name, knots in posterior.needed_knots.items():
+        found.append(
+            f"The baseline of {name!r} is too stiff for the fitted hazards, so risks may be wrong. "
+            f"Give its Hazard knots=[{', '.join(f'{knot:.6g}' for knot in knots)}]."
+        )
     if stuck := record.get("stuck_subjects"):
         found.append(
             f"The sampled effects of {stuck} subject(s) stuck in one of several modes. "
@@ -61,6 +67,8 @@ def notes(posterior: Posterior) -> list[str]:
         design.coordinates[i][1] for i in np.flatnonzero(posterior.priors.weights < 0.25)
     ]:
         found.append(f"The data overruled the default prior of {few(widened)}, so it was widened.")
+    if design.refitted:
+        found.append(describe_refit(design))
     for name, cause in design.causes.items():
         if not cause.spec.recurrent and cause.state["ties"] > max(cause.state["count"] / 4, 10):
             found.append(

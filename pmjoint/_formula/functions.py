@@ -53,29 +53,66 @@ def visit_factor(x: Any, reference: Any = None, *, _state: dict[str, Any]) -> An
     )
 
 
+def read_boundary(boundary: Any, lowest: float = -np.inf) -> tuple[float, float]:
+    """Check a spline's `boundary=`."""
+    try:
+        low, high = map(float, boundary)
+    except (TypeError, ValueError):
+        low = high = np.nan
+    if isinstance(boundary, str) or not (lowest <= low < high and np.isfinite(high - low)):
+        floor = f", from {lowest:g} on" if np.isfinite(lowest) else ""
+        raise SpecificationError(
+            f"`boundary=` takes two rising numbers{floor}, as in [20, 80], not {boundary!r}."
+        )
+    return low, high
+
+
+def _bounds(boundary: Any, knots: Any) -> dict[str, float]:
+    """Return `boundary=` as formulaic's arguments."""
+    if boundary is None:
+        return {}
+    low, high = read_boundary(boundary)
+    if knots is not None and not all(low < knot < high for knot in np.ravel(knots)):
+        raise SpecificationError(f"The knots {knots} must lie inside boundary={boundary}.")
+    return {"lower_bound": low, "upper_bound": high}
+
+
 @stateful_transform
-def _natural_spline(x: Any, df: int | None = None, knots: Any = None, _state: Any = None) -> Any:
+def _natural_spline(
+    x: Any, df: int | None = None, knots: Any = None, *, boundary: Any = None, _state: Any = None
+) -> Any:
     if df is not None and knots is not None:
         raise SpecificationError("Give a spline `df` or `knots`, but not both.")
     columns: Any = df if knots is None else len(np.unique(knots)) + 1
     check_count("df", columns, 1, MAX_DF)
+    bounds = _bounds(boundary, knots)
     if columns == 1:
         # With no interior knot it is a line, which formulaic cannot build.
-        low, high = _state.setdefault("knots", [float(np.min(x)), float(np.max(x))])
+        ends = list(bounds.values()) or [float(np.min(x)), float(np.max(x))]
+        low, high = _state.setdefault("knots", ends)
         return {1: (np.asarray(x) - low) / (high - low)}
     # Each of formulaic's columns is 1 at one knot and 0 at the others. Without the first, the
     # curve is 0 at the lowest knot, as R's is.
     first = np.eye(1, columns + 1)
-    return natural_cubic_spline(x, df=df, knots=knots, constraints=first, _state=_state)
+    return natural_cubic_spline(x, df=df, knots=knots, constraints=first, **bounds, _state=_state)
 
 
 @stateful_transform
 def _b_spline(
-    x: Any, df: int | None = None, knots: Any = None, degree: int = 3, _state: Any = None
+    x: Any,
+    df: int | None = None,
+    knots: Any = None,
+    degree: int = 3,
+    *,
+    boundary: Any = None,
+    _state: Any = None,
 ) -> Any:
     check_count("degree", degree, 1, 5)
     check_count("df", df or len(knots or ()) + degree, degree, MAX_DF)
-    return basis_spline(x, df=df, knots=knots, degree=degree, extrapolation="clip", _state=_state)
+    bounds = _bounds(boundary, knots)
+    return basis_spline(
+        x, df=df, knots=knots, degree=degree, extrapolation="clip", **bounds, _state=_state
+    )
 
 
 @stateful_transform

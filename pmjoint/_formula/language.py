@@ -5,6 +5,7 @@ functions.
 """
 
 import ast
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -14,7 +15,15 @@ from .._errors import SpecificationError, few, suggest
 from .functions import ELEMENTWISE, FUNCTIONS
 
 COUNT = "`count` "  # begins the name of a count's column, which no formula can write
-_KEYWORDS = {"df", "knots", "degree", "reference", "lag", "window", "half_life"}
+_KEYWORDS = {
+    *("df", "knots", "boundary", "degree", "reference"),
+    *("lag", "window", "half_life", "effect"),
+}
+# What R's formulas hold, and ours take as an argument.
+_ARGUMENTS = {
+    "offset": "an offset is an argument of a Hazard or a Marker, as in offset='log(days)'.",
+    "strata": "strata are an argument of a Hazard, as in strata='sex' or strata=['sex', 'site'].",
+}
 _SYNTAX = (
     *(ast.Name, ast.Load, ast.Constant, ast.Call, ast.keyword, ast.List, ast.Tuple),
     *(ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow, ast.BitAnd, ast.BitOr),
@@ -25,6 +34,10 @@ _SYNTAX = (
 
 def check(text: str, tree: ast.expr, more: Collection[str] = ()) -> None:
     """Check the syntax tree of the factor `text`. `more` are further functions to allow."""
+    if re.search(r"\bBoundary\.knots`?\s*=", text):
+        raise SpecificationError(
+            f"Cannot use {text!r} in a formula: for R's Boundary.knots, write boundary=[low, high]."
+        )
     for node in ast.walk(tree):
         if problem := _problem(node, [*FUNCTIONS, *more]):
             raise SpecificationError(f"Cannot use {text!r} in a formula: {problem}")
@@ -34,6 +47,8 @@ def _problem(node: ast.AST, functions: list[str]) -> str:
     match node:
         case ast.Call(func=ast.Attribute(attr=name)) if name in functions:
             return f"write {name}(...), with nothing before it."
+        case ast.Call(func=ast.Name(id=name)) if name in _ARGUMENTS:
+            return _ARGUMENTS[name]
         case ast.Call(func=ast.Name(id=name)) if name not in functions:
             return f"there is no function {name!r}. {suggest(name, functions)}"
         case ast.Call(func=function) if not isinstance(function, ast.Name):
@@ -88,6 +103,11 @@ class _Counts(ast.NodeTransformer):
             case ast.Call(func=ast.Name(id="count")):
                 raise SpecificationError("count() takes a hazard's name, its key in `hazards`.")
         return self.generic_visit(node)
+
+
+def reads_counts(text: str) -> bool:
+    """Say if text that may also be a column's name, such as "cell count(high)", calls count()."""
+    return bool(re.search(r"(^|[^\w\s])\s*count\(", text))
 
 
 def with_counts(tree: ast.expr) -> ast.expr:

@@ -12,10 +12,14 @@ from .._data.tables import SOURCE
 from .._errors import SpecificationError
 from .._kernel.likelihood import Likelihood, Likelihoods
 from .._model.design import Design
+from .._model.knot_search import Knots
+from .._model.learned import refuse_fixed_on_learned
 from .._model.priors import Priors
 from .._model.records import Records
 from .._model.replacements import read_priors
+from .._model.specification import Specification
 from .._quadrature.rules import FINE_TIME_NODES, Integration
+from .baseline_check import hazards_with_free_knots, knots_for_events
 from .plan import WITH_SHORTCUT, Plan
 from .sampling import Options, Run, sample
 
@@ -35,12 +39,44 @@ class BoundModel:
         learned = self.design.names, self.design.state, self.design.specification
         return _restore, (self._study, learned, self.given_priors)
 
+    @classmethod
+    def learn(
+        cls,
+        study: StudyData,
+        specification: Specification,
+        population: str,
+        priors: Mapping[Any, Any],
+    ) -> Self:
+        """Make a model of a study, with as many knots as its events show a need for."""
+        model = cls(study, Design.learn(study, specification, population, priors, {}), priors)
+        refuse_fixed_on_learned(model.design, model.priors)
+        if not (hazards := hazards_with_free_knots(model.design, model.priors)):
+            return model
+        knots = knots_for_events(model.records, hazards)
+        return model._with_knots(knots) if knots else model
+
     def with_study(self, study: StudyData) -> Self:
         """Return the same specification on other data, with knots and prior scales from those."""
+        design = self.design
+        return self.learn(study, design.specification, design.clock.population, self.given_priors)
+
+    def with_knots_of_fit(self, knots: Knots) -> Self:
+        """Return the model with the knots that a fit of it showed a need for, and record that."""
+        model = self._with_knots(knots)
+        model.design.state["refitted"] = sorted({*self.design.refitted, *knots})
+        return model
+
+    def _with_knots(self, knots: Knots) -> Self:
+        old, priors = self.design, self.given_priors
+        every = {
+            name: list(cause.baseline.knots)
+            for name, cause in old.causes.items()
+            if cause.state.get("has_searched_knots")
+        }
         design = Design.learn(
-            study, self.design.specification, self.design.clock.population, self.given_priors
+            self.study, old.specification, old.clock.population, priors, {**every, **knots}
         )
-        return type(self)(study, design, self.given_priors)
+        return type(self)(self.study, design, priors)
 
     def reading(self, records: Records) -> Self:
         """Return the model with other records of its study."""

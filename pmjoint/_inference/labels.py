@@ -79,10 +79,14 @@ class Labels:
     def _relabel_hazard(self, cause: HazardModel, order: Order, matrix: Floats) -> None:
         index, x = cause.baseline_index, self._columns[id(cause.formulas["terms"])]
         strata = np.ones((*x.shape[:2], 1))
-        if "strata" in cause.formulas:
-            strata = self._columns[id(cause.formulas["strata"])]
-        if cause.spec.strata == LATENT_CLASS:
-            matrix[index.ravel()] = matrix[index[list(order)].ravel()]
+        cells = cause.stratification.cells
+        for factor, codes in zip(cause.stratification.factors.values(), cells.T, strict=True):
+            strata = strata * self._columns[id(factor)][..., codes]
+        if LATENT_CLASS in cause.spec.stratified_by:
+            j, old = cause.spec.stratified_by.index(LATENT_CLASS), cells.copy()
+            old[:, j] = np.array(order)[cells[:, j]]
+            before = (old[:, None] == cells).all(axis=2).argmax(axis=1)
+            matrix[index.ravel()] = matrix[index[before].ravel()]
         alike: dict[tuple[object, ...], list[int]] = {}
         for j, c in enumerate(cause.coefficients):
             alike.setdefault((c.link, c.effect, c.curve), []).append(j)

@@ -1,6 +1,7 @@
 """Maximum likelihood."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from .._progress import stage
 from .._quadrature.rules import Integration, pointwise_rule
 from .._threads import CORES
 from .accuracy import TOLERANCE, Quadrature
+from .baseline_check import describe_refit, knots_for_fit
 from .bound import BoundModel
 from .laplace import Laplace, describe_rivals
 from .pointwise import Pointwise
@@ -37,6 +39,9 @@ class MaximumLikelihood:
     report : str
         How close to the maximum the search ended, and what went wrong if anything did.
     integration : GaussHermite or QuasiMonteCarlo
+    model : JointModel
+        The model that `params` belong to. It has more knots than the one that was maximised if a
+        baseline needed them, and `report` then says so.
     """
 
     params: pd.Series
@@ -46,6 +51,7 @@ class MaximumLikelihood:
     converged: bool
     report: str
     integration: Integration
+    model: Any
     _tested: list[str]  # zero is no hypothesis for a scale or a baseline
 
     def summary(self, ci_prob: float = 0.95) -> pd.DataFrame:
@@ -61,13 +67,15 @@ class MaximumLikelihood:
         return f"{head}\n{self.summary().to_string(float_format='{:.4g}'.format, na_rep='')}"
 
 
-def maximize(model: BoundModel, integration: Integration | None) -> MaximumLikelihood:
+def maximize(
+    model: BoundModel, integration: Integration | None, as_public: Callable[[BoundModel], Any]
+) -> MaximumLikelihood:
+    """`as_public` gives the result's `model`, from this one or from one with more knots."""
+    laplace = _first_search(model, integration)
+    while knots := knots_for_fit(laplace, model.priors):
+        model = model.with_knots_of_fit(knots)
+        laplace = _first_search(model, integration)
     records, design = model.records, model.design
-    fixed = {key: value for key, value in model.given_priors.items() if isinstance(value, float)}
-    design.refuse_unidentified()
-    priors, quadrature = Priors.resolve(design, fixed), Quadrature.first(records, integration)
-    # The default priors keep the first search away from flat and steep regions.
-    laplace = Laplace.find(quadrature, priors, 1.0, CORES).refine_quadrature(1)
     stage("Maximising the likelihood")
     changes: dict[str, Any] = {
         "space": laplace.space.penalties_only(design),
@@ -110,6 +118,8 @@ def maximize(model: BoundModel, integration: Integration | None) -> MaximumLikel
     if laplace.rivals:
         report += f" {describe_rivals(laplace.rivals)}"
     doubts = [text for marker in design.markers.values() for text in marker.outliers]
+    if design.refitted:
+        report += f" {describe_refit(design)}"
     report = " ".join([report, *doubts])
     if not converged or laplace.rivals or doubts:
         warnings.warn(report, ConvergenceWarning, stacklevel=4)
@@ -121,8 +131,17 @@ def maximize(model: BoundModel, integration: Integration | None) -> MaximumLikel
         converged,
         report,
         quadrature.integration,
+        as_public(model),
         rows[tested].tolist(),
     )
+
+
+def _first_search(model: BoundModel, integration: Integration | None) -> Laplace:
+    """Search under the default priors, which keep away from flat and steep regions."""
+    model.design.refuse_unidentified()
+    fixed = {key: value for key, value in model.given_priors.items() if isinstance(value, float)}
+    priors, quadrature = Priors.resolve(model.design, fixed), Quadrature.first(model.records, integration)
+    return Laplace.find(quadrature, priors, 1.0, CORES).refine_quadrature(1)
 
 
 def _flat(laplace: Laplace) -> list[int]:

@@ -12,10 +12,12 @@ import numpy as np
 from .._errors import SpecificationError, check_count
 from .._kernel.likelihood import Likelihood
 from .._kernel.shard import Shard
+from .._model.knot_search import Knots
 from .._model.priors import Priors
 from .._model.records import Records
 from .._quadrature.rules import Integration, decode, encode, pointwise_rule
 from .._typing import Floats
+from .baseline_check import knots_for_fit
 from .bound import BoundModel
 from .diagnostics import Diagnostics, thinned
 from .plan import Plan
@@ -61,6 +63,11 @@ class Posterior:
     @property
     def integration(self) -> Integration:
         return decode(json.loads(self.record["integration"]))
+
+    @property
+    def needed_knots(self) -> Knots:
+        """The knots of any baselines that were too stiff at the mode."""
+        return json.loads(self.record.get("needed_knots", "{}"))
 
     @cached_property
     def priors(self) -> Priors:
@@ -122,6 +129,7 @@ def record_plan(plan: Plan) -> dict[str, Any]:
         "integration_given": int(plan.quadrature.given is not None),
         "prior_weights": json.dumps(plan.space.priors.weights.tolist()),
         "rival_modes": json.dumps(plan.laplace.rivals),
+        "needed_knots": json.dumps(knots_for_fit(plan.laplace, plan.space.priors)),
     }
 
 

@@ -3,7 +3,7 @@
 import ast
 from typing import Any, NamedTuple
 
-from .._errors import SpecificationError
+from .._errors import SpecificationError, suggest
 from .._formula.formula import Formula
 from .._formula.language import called
 from .._terms.associations import ASSOCIATIONS, Link, read_link
@@ -72,8 +72,8 @@ class Sources(NamedTuple):
             for call in calls.values()
         ):
             raise SpecificationError(
-                f"Cannot use {text!r} in a function or a product: it stands for several effects. "
-                "Use value() or slope()."
+                f"Cannot use {text!r}: shared() may stand for several effects, so it cannot be in "
+                "a function or a product. Use value() or slope()."
             )
         return tree, {name: self.read(text, call) for name, call in calls.items()}
 
@@ -129,17 +129,28 @@ def read_coefficients(name: str, formula: Formula, sources: Sources) -> list[Coe
         elif ASSOCIATIONS[link.kind].rows:
             found.append(Coefficient(label, j, link))
         else:
-            found += _shared(label, text, j, link, sources)
+            found += _shared(label, text, call, j, link, sources)
     return found
 
 
-def _shared(label: str, text: str, column: int, link: Link, sources: Sources) -> list[Coefficient]:
-    own, found = sources.predictors[link.marker], []
+def _shared(
+    label: str, text: str, call: ast.Call, column: int, link: Link, sources: Sources
+) -> list[Coefficient]:
+    """Give a coefficient to each of a marker's random effects, or to the one in `effect=`."""
+    own, found = sources.predictors[link.marker], {}
     for predictor in own.predictors if isinstance(own, MarkerModel) else [own]:
         prefix = predictor.name.removeprefix(own.name).removeprefix("_")
         for d, effect in zip(predictor.effects, predictor.formulas["random"].labels, strict=True):
-            row = label.replace(text, f"{text}[{prefix}{':' * bool(prefix)}{effect}]")
-            found.append(Coefficient(row, column, link._replace(marker=predictor.name), d))
+            name = f"{prefix}:{effect}" if prefix else effect
+            row = label.replace(text, f"{text}[{name}]")
+            found[name] = Coefficient(row, column, link._replace(marker=predictor.name), d)
     if not found:
         raise SpecificationError(f"{text!r} needs a marker with random effects.")
-    return found
+    if not call.keywords:
+        return list(found.values())
+    chosen = ast.literal_eval(call.keywords[0].value)
+    if chosen not in found:
+        raise SpecificationError(
+            f"In {text!r}, the marker has no random effect {chosen!r}. {suggest(chosen, found)}"
+        )
+    return [found[chosen]._replace(label=label)]

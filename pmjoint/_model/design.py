@@ -22,7 +22,8 @@ from .._errors import DataError, SpecificationError, few
 from .._formula.breaks import find_breaks
 from .._formula.formula import Counts, Formula
 from .._formula.time_checks import find_clocks
-from .._quadrature.time import Breaks, time_rule
+from .._quadrature.rules import FINE_TIME_NODES
+from .._quadrature.time import Breaks, shared_knots, time_rule
 from .._spec.effects import LatentClasses
 from .._spec.hazard import Hazard
 from .._spec.marker import Marker
@@ -40,7 +41,7 @@ from .effects.extended import ExtendedEffects
 from .effects.kinds import create_effects
 from .graph import STUDY_CLOCK, Graph, RiskSet
 from .groups import Group
-from .hazard import HazardModel, hazard_formulas
+from .hazard import HazardModel, counted_hazards, hazard_formulas
 from .hazard_learning import HazardLearner
 from .horseshoe import Horseshoe, describe_horseshoes
 from .marker import MarkerModel, learn_marker
@@ -79,7 +80,9 @@ class Design:
         specification: Specification,
         population: str,
         priors: Mapping[Any, Any],
+        knots: Mapping[str, list[float]],
     ) -> Self:
+        """`knots` are for any baselines that need more than they start from."""
         markers, hazards, kind = specification
         cohort, entry, end = study.cohort, study.entry, study.end
         clock = Clock.learn(population, entry, end)
@@ -106,7 +109,9 @@ class Design:
         learner = HazardLearner(cohort, outcomes, Courses(graph, outcomes), graph, sources, clock)
         state["hidden"] = find_hidden(cohort, graph, outcomes)
         state["unknown"] = int((outcomes.cause == len(graph.statuses)).sum())
-        state["causes"] = {name: learner.learn(name, spec) for name, spec in hazards.items()}
+        state["causes"] = {
+            name: learner.learn(name, spec, knots.get(name)) for name, spec in hazards.items()
+        }
         design = cls.create(cohort.names, state, specification)
         design.refuse_unknown_origins(cohort, outcomes)
         design._refuse_outcomes_as_covariates()
@@ -269,6 +274,11 @@ class Design:
         """The kinds of transition that are found only at visits."""
         return self.state.get("hidden", [])
 
+    @property
+    def refitted(self) -> list[str]:
+        """The hazards that were given more knots after a first fit."""
+        return self.state.get("refitted", [])
+
     @cached_property
     def stay_lengths(self) -> dict[int, StayLengths]:
         """Their distribution, for each kind of event that begins a stay."""
@@ -374,6 +384,7 @@ class Design:
     def vector(self, params: Mapping[str, Any]) -> Floats:
         """Check and order a user's parameters. The likelihood needs no smoothing scales."""
         priors, rows = self.priors(), self.layout.rows
+        self._refuse_other_knots(params)
         values = self.layout.vector(params, list(self.prior_scales))
         for i, prior in enumerate(priors):
             value = sum(values[j] * w for j, w in (prior.combination or {i: 1.0}).items())
@@ -386,6 +397,18 @@ class Design:
                 raise SpecificationError(f"{rows[i]} must be {bound}, not {values[i]:g}.")
         self.effects.check(values)
         return values
+
+    def _refuse_other_knots(self, params: Mapping[str, Any]) -> None:
+        for name in self.causes:
+            if (variable := self.layout.variables.get(f"{name}_baseline")) is None:
+                continue
+            given = sum(str(row).startswith(f"{variable.name}[") for row in dict(params))
+            if given > len(variable.rows):
+                raise SpecificationError(
+                    f"`params` has {given} coefficients for the baseline of {name!r}, and this "
+                    f"model has {len(variable.rows)}. A fit may add knots, so give its parameters "
+                    "to its own model, as in fit.model.simulate(fit.params)."
+                )
 
     def hazards(
         self,
@@ -428,6 +451,7 @@ class Design:
         soft = nodes >= _RESOLVES_KNOTS
         lagged: list[tuple[Formula, float]] = []
         knots: list[float] = []
+        splines: list[Floats] = []
         for each in [risk_set] if risk_set else self.graph.risk_sets:
             # Recurrences have no nodes of their own, so the rule must see every piece of a spline.
             at_knots = soft or (each.is_recurrent and each.clock == STUDY_CLOCK)
@@ -438,10 +462,15 @@ class Design:
                         (f, lag) for f in cause.predictors[link.marker].parts for lag in link.lags
                     ]
                 baseline = cause.baseline
-                if (risk_set or each.clock == STUDY_CLOCK) and (
-                    baseline.has_jumps or (at_knots and baseline.knots)
-                ):
+                if not (risk_set or each.clock == STUDY_CLOCK):
+                    continue
+                if baseline.has_jumps:
                     knots += [*baseline.knots, baseline.horizon]
+                elif baseline.has_narrow_gap or cause.spec.boundary or (at_knots and baseline.knots):
+                    splines.append(np.array([baseline.start, *baseline.knots, baseline.horizon]))
+        if len(splines) > 1 and nodes < FINE_TIME_NODES:
+            splines = [shared_knots(splines)]
+        knots += [knot for spline in splines for knot in spline if knot > 0]
         found = find_breaks(cohort, lagged, self.horizon, soft, list(more))
         return found._replace(knots=np.unique(knots))
 
@@ -477,9 +506,9 @@ def _regressions(
 
 def _structure(names: Names, hazards: Mapping[str, Hazard]) -> tuple[Graph, list[str]]:
     """Return the graph of states, and the hazards that have frailties."""
-    terms = {name: hazard_formulas(spec)["terms"] for name, spec in hazards.items()}
-    graph = Graph.create(names, hazards, {name: each.counted for name, each in terms.items()})
-    return graph, [name for name, formula in terms.items() if has_frailty(name, formula)]
+    formulas = {name: hazard_formulas(spec) for name, spec in hazards.items()}
+    graph = Graph.create(names, hazards, {k: counted_hazards(own) for k, own in formulas.items()})
+    return graph, [name for name, own in formulas.items() if has_frailty(name, own["terms"])]
 
 
 def _sources(

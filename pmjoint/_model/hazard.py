@@ -12,6 +12,7 @@ import pandas as pd
 
 from .._data.cohort import Cohort
 from .._formula.formula import Counts, Formula
+from .._formula.language import reads_counts
 from .._formula.parsing import parse
 from .._spec.hazard import Hazard
 from .._terms.associations import Link
@@ -35,6 +36,7 @@ from .predictor import Predictor
 from .program import Program, Value
 from .rows import Curve, Rows, Term
 from .stays import StayLengths
+from .strata import Strata, strata_formulas
 
 _BETWEEN_GROUPS = 0.4  # a large sd of log hazards, so that its prior is half-normal with sd 1
 
@@ -43,16 +45,24 @@ def hazard_formulas(spec: Hazard) -> dict[str, Formula]:
     text = split_groups(str(spec.formula))[0].strip().removeprefix("~").strip() or "1"
     # The baseline is the intercept, so factors are always coded against one.
     formulas = {"terms": Formula.read(parse(f"{text} + 1"), special_functions())}
-    if spec.strata is not None:
-        formulas["strata"] = Formula.read(parse(f"0 + C(`{spec.strata}`)"))
-    return formulas
+    if spec.offset is not None and reads_counts(spec.offset):
+        formulas["offset"] = Formula.read(parse(f"0 + I({spec.offset})"), special=["count"])
+    elif spec.offset is not None:
+        formulas["offset"] = Formula.expression(spec.offset)
+    return formulas | strata_formulas(spec)
+
+
+def counted_hazards(formulas: dict[str, Formula]) -> list[str]:
+    """List the hazards whose counts a hazard's terms, strata or offset read."""
+    return list(dict.fromkeys(name for formula in formulas.values() for name in formula.counted))
 
 
 def create_baseline(spec: Hazard, state: dict[str, Any], clock: Clock) -> Baseline:
     horizon, typical = state.get("gaps") or (clock.horizon, clock.typical)
-    return BASELINES[spec.baseline](
-        tuple(state["knots"]), state["start"], horizon, typical, state["ties"]
-    )
+    start, horizon = spec.boundary or (state["start"], horizon)
+    # The search keeps knots too far apart for a spike at any other tied time.
+    ties = state["exposed_ties" if state.get("has_searched_knots") else "ties"]
+    return BASELINES[spec.baseline](tuple(state["knots"]), start, horizon, typical, ties)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +76,7 @@ class HazardModel:
     coefficients: list[Coefficient]
     coef: Ints  # their positions
     baseline: Baseline
-    strata: list[Any]  # [None] if there are none
+    stratification: Strata
     baseline_index: Ints  # (strata, parameters): positions of the baselines' parameters
     frailty: int | None  # the place of its own in b
     groups: list[Group]
@@ -88,11 +98,8 @@ class HazardModel:
         coefficients = read_coefficients(name, formulas["terms"], sources)
         coef = layout.add(f"{name}_coef", f"{name}_term", [c.label for c in coefficients])
         baseline = create_baseline(spec, state, clock)
-        strata: list[Any] = [None]
-        if "strata" in formulas:
-            (transform,) = formulas["strata"].state["transforms"].values()
-            strata = transform["levels"]
-        blocks = []
+        stratification = Strata.create(spec, formulas, state.get("strata"))
+        strata, blocks = stratification.labels, []
         for suffix, size in baseline.variables().items():
             keys = [(s, j) for s in strata for j in (range(size) if size else [None])]
             labels = [", ".join(str(part) for part in key if part is not None) for key in keys]
@@ -108,7 +115,7 @@ class HazardModel:
             coefficients,
             coef,
             baseline,
-            strata,
+            stratification,
             np.hstack(blocks),
             sources.frailties.get(name),
             Group.create_all(name, state, layout, places),
@@ -132,15 +139,32 @@ class HazardModel:
         return [source.link for source in self.sources if source.effect is None]
 
     @property
+    def is_baseline_alone(self) -> bool:
+        """Whether nothing that is fitted tells its subjects apart."""
+        return not (self.coefficients or self.groups) and self.frailty is None
+
+    @property
     def stays(self) -> StayLengths:
         """The lengths of the pauses that follow its events."""
         return StayLengths(**self.state["stays"])
 
-    def strata_at(self, cohort: Cohort, subject: Ints, time: Floats) -> Floats:
-        """Mark each row's stratum, shape (rows, strata)."""
-        if "strata" not in self.formulas:
-            return np.ones((len(time), 1))
-        return self.formulas["strata"].rows(cohort, subject, time, True)
+    @property
+    def strata(self) -> list[Any]:
+        """The strata's labels, or [None] if there are none."""
+        return self.stratification.labels
+
+    def strata_at(
+        self, cohort: Cohort, subject: Ints, time: Floats, counts: Counts | None = None
+    ) -> Floats:
+        """Mark each row's stratum, shape (rows, strata). Without `counts`, those are 0."""
+        return self.stratification.at(cohort, subject, time, counts)
+
+    def offset_at(
+        self, cohort: Cohort, subject: Ints, time: Floats, counts: Counts | None = None
+    ) -> Floats:
+        if "offset" not in self.formulas:
+            return np.zeros(len(time))
+        return self.formulas["offset"].rows(cohort, subject, time, True, counts)[:, 0]
 
     def baseline_rows(self, time: Floats) -> Rows:
         """Return log lambda_0 at these times, for one stratum after another."""
@@ -172,7 +196,10 @@ class HazardModel:
         formula, one, ones = self.formulas["terms"], self.layout.one, np.ones(len(time))
         design, terms = formula.rows(cohort, subject, time, True, counts), []
         if clock is not None:
-            terms += self.baseline_terms(clock, self.strata_at(cohort, subject, time))
+            terms += self.baseline_terms(clock, self.strata_at(cohort, subject, time, counts))
+        if "offset" in self.formulas:
+            offset = self.offset_at(cohort, subject, time, counts)
+            terms.append(Term(slots.OFFSET, offset, one, one))
         if self.frailty is not None:
             terms.append(Term(slots.LOADING + self.frailty, ones, one, one))
         terms += [term for group in self.groups for term in group.terms(cohort, subject, ones, one)]
@@ -236,7 +263,11 @@ class HazardModel:
         means = np.repeat(root[:count, count:] / np.diag(root)[:count, None], len(time), axis=0)
         if np.any(self.state["curves"]):
             means += np.tile(self.baseline.basis(time) @ self.state["curves"], (count, 1))
-        return params[:, self.coef] @ means.T
+        return params[:, self.coef] @ means.T + self.typical_offset
+
+    @property
+    def typical_offset(self) -> float:
+        return float(self.state.get("offset", 0.0))
 
     def centring(self) -> list[Centring]:
         found, strata = [], len(self.strata)
@@ -266,7 +297,7 @@ class HazardModel:
             means = dict(zip(self.coef, root[s, count:] / root[s, s], strict=True))
             level = Coordinate(
                 "Normal",
-                rate + self.baseline.shift(),
+                rate - self.typical_offset + self.baseline.shift(),
                 2 * WIDE,
                 note,
                 means | self.baseline.level(at),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import logsumexp
 
 from .._data import columns as col
 from .._data.cohort import Cohort
@@ -24,9 +25,12 @@ from .courses import Courses
 from .curves import columns_of, learn_curve
 from .graph import STUDY_CLOCK, Graph
 from .groups import learn_groups
-from .hazard import create_baseline, hazard_formulas
+from .hazard import counted_hazards, create_baseline, hazard_formulas
 from .hazard_scales import SAMPLES, HazardScales, Plausible, plausible_values
+from .knots import first_knots
 from .stays import StayLengths
+from .strata import Strata
+from .ties import exposed_ties, heavy_ties
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,14 +44,15 @@ class HazardLearner:
     sources: Sources
     clock: Clock
 
-    def learn(self, name: str, spec: Hazard) -> dict[str, Any]:
+    def learn(self, name: str, spec: Hazard, knots: list[float] | None) -> dict[str, Any]:
+        """Any `knots` take the place of the `first_knots`."""
         cohort, markers, k = self.cohort, self.sources.predictors, self.graph.hazards.index(name)
         episodes, problems = self._episodes(k), []
         is_own = episodes.event == k
         formulas = {key: f.with_levels(cohort) for key, f in hazard_formulas(spec).items()}
 
         def counts(subject: Ints, time: Floats) -> Counts:
-            if not (counted := formulas["terms"].counted):
+            if not (counted := counted_hazards(formulas)):
                 return {}
             so_far = self.courses.at(subject, time, True).counts
             return {each: so_far[:, self.graph.kind_of(each)] for each in counted}
@@ -55,18 +60,28 @@ class HazardLearner:
         subject, time = self._points(formulas, episodes)
         point = cohort, subject, time, True, counts(subject, time)
         formulas["terms"], curves = self._learn_curves(formulas["terms"], point)
-        formulas = {key: f.encode(f.frame(*point)) for key, f in formulas.items()}
+        recurrent = dict(
+            zip(self.graph.hazards, self.graph.is_recurrent[self.graph.kind], strict=True)
+        )
+        stratification = Strata.learn(spec, cohort, subject, time, point[-1], recurrent)
+        formulas = {
+            key: stratification.factors.get(key) or formula.encode(formula.frame(*point))
+            for key, formula in formulas.items()
+        }
         coefficients = read_coefficients(name, formulas["terms"], self.sources)
 
-        strata, labels = np.ones((len(time), 1)), ["Intercept"]
-        if "strata" in formulas:
-            strata, labels = formulas["strata"].rows(*point), formulas["strata"].labels
+        strata = stratification.at(cohort, subject, time, point[-1])
+        labels = [f"stratum {x}" if spec.strata else "Intercept" for x in stratification.labels]
         events = is_own @ strata[: len(is_own)]
         if not is_own.any():
             problems.append(self._describe_absence(name, spec))
         elif not events.all():
-            problems.append(f"there are no events in stratum {few(np.array(labels)[events == 0])}")
-        shape = self._shape(k, spec, episodes)
+            empty = [stratification.labels[s] for s in np.flatnonzero(events == 0)]
+            problems.append(
+                f"there are no events in stratum {few(empty)} of strata={spec.strata!r}, so merge "
+                "it with another"
+            )
+        shape = self._shape(k, spec, episodes, knots)
         # On a gap clock, the baseline can follow no curve in the study's time.
         follower = Baseline((), self.clock.start, self.clock.horizon, self.clock.typical, 0)
         scales, redundant = HazardScales(
@@ -96,6 +111,8 @@ class HazardLearner:
             **scales,
             "log_rate": float(np.log(max(int(is_own.sum()), 0.5) / exposure)),
             "count": int(is_own.sum()),
+            "strata": stratification.cells.tolist(),
+            "offset": _typical_offset(spec, formulas, point, episodes),
             "groups": learn_groups(str(spec.formula), cohort),
             "stays": self._stays(k)._asdict(),
             "problems": [f"In hazard {name!r}, {problem}." for problem in problems + redundant],
@@ -161,7 +178,9 @@ class HazardLearner:
         subject, time = map(np.concatenate, zip(*points, strict=True))
         return subject, time
 
-    def _shape(self, k: int, spec: Hazard, episodes: Episodes) -> dict[str, Any]:
+    def _shape(
+        self, k: int, spec: Hazard, episodes: Episodes, knots: list[float] | None
+    ) -> dict[str, Any]:
         """Describe the baseline, on its own clock."""
         events, clock, time = self.outcomes.events, self.clock, episodes.stop - episodes.origin
         is_own, shape = episodes.event == k, {}
@@ -181,13 +200,15 @@ class HazardLearner:
         has_event = episodes.event >= 0
         if self.graph.is_competing:
             has_event |= self.outcomes.cause[episodes.history] >= 0
-        knots = _knots(
-            spec, time[is_own if BASELINES[spec.baseline].has_jumps else has_event], clock
-        )
+        times = time[is_own if BASELINES[spec.baseline].has_jumps else has_event]
+        chosen, exact = knots or first_knots(spec, times, clock), time[is_own & is_exact]
+        start = clock.start if clock.start < min(chosen, default=np.inf) else 0.0
         return shape | {
-            "knots": knots,
-            "start": clock.start if clock.start < min(knots, default=np.inf) else 0.0,
-            "ties": _heavy_ties(time[is_own & is_exact]),
+            "knots": chosen,
+            "has_searched_knots": bool(knots),
+            "start": start,
+            "ties": heavy_ties(exact),
+            "exposed_ties": exposed_ties(exact, *spec.boundary or (start, clock.horizon)),
         }
 
     def _stays(self, k: int) -> StayLengths:
@@ -204,27 +225,20 @@ class HazardLearner:
         )
 
 
-def _heavy_ties(times: Floats) -> int:
-    """Count the repeats of each time that holds over a twentieth of the events."""
-    counts = np.unique(times, return_counts=True)[1]
-    return int((counts[counts > len(times) / 20] - 1).sum())
+def _typical_offset(
+    spec: Hazard, formulas: dict[str, Formula], point: tuple[Any, ...], episodes: Episodes
+) -> float:
+    """Return the log of the mean of exp(offset) over the time at risk.
 
-
-def _knots(spec: Hazard, times: Floats, clock: Clock) -> list[float]:
-    baseline, horizon = BASELINES[spec.baseline], clock.horizon
-    if isinstance(spec.knots, tuple):
-        # A spline is constant past the longest follow-up, so it has no use for later knots.
-        edges = [0.0, *spec.knots, np.inf if baseline.has_jumps else horizon]
-        if not (np.diff(edges) > 0).all():
-            raise SpecificationError(
-                f"Knots must increase, and lie between 0 and the longest follow-up, {horizon:g}."
-            )
-        return list(spec.knots)
-    count = baseline.default_knots if spec.knots is None else spec.knots
-    times = np.unique(times)
-    if not isinstance(count, int | np.integer) or (baseline.has_jumps and len(times) < 2):
-        return []
-    if len(times) < 2:
-        times = np.array([clock.start, horizon])
-    count = min(count, len(times) - 1) if baseline.has_jumps else count
-    return list(np.quantile(times, np.arange(1, count + 1) / (count + 1)).tolist())
+    The first of the `point`s are the episodes' ends.
+    """
+    if "offset" not in formulas:
+        return 0.0
+    offset = formulas["offset"].rows(*point)
+    if formulas["offset"].labels != [str(formulas["offset"])]:
+        raise SpecificationError(
+            f"offset={spec.offset!r} must give one number for each subject and time. For a factor "
+            "or a spline, put it in the formula."
+        )
+    lengths = episodes.stop - episodes.start
+    return float(logsumexp(offset[: len(lengths), 0], b=lengths / lengths.sum()))

@@ -33,6 +33,19 @@ class Breaks(NamedTuple):
         return Breaks(-np.r_[self.common, self.knots], self.subject, -self.time)
 
 
+def shared_knots(splines: list[Floats]) -> Floats:
+    """Return times as close together as the closest knots of any of these splines, and no closer.
+
+    Each spline's knots include its ends. A rule that breaks at these times sees all of their
+    peaks, with far fewer nodes than one that breaks at every knot.
+    """
+    every = np.unique(np.concatenate(splines))
+    # How many of its own gaps each spline passes between one knot of any spline and the next.
+    steps = [np.diff(np.interp(every, knots, np.arange(len(knots)))) for knots in splines]
+    passed = np.r_[0, np.max(steps, axis=0).cumsum()]
+    return np.interp(np.linspace(0, passed[-1], round(passed[-1]) + 1), passed, every)
+
+
 def time_rule(
     subject: Ints,
     start: Floats,

@@ -116,13 +116,18 @@ def read_link(text: str, call: ast.Call, markers: Collection[str]) -> Link:
     allowed, given = ["lag", *ASSOCIATIONS[kind].options] * bool(ASSOCIATIONS[kind].rows), {}
     for keyword in keywords:
         value = getattr(keyword.value, "value", None)
+        if not allowed and keyword.arg == "effect" and isinstance(value, str):
+            continue  # it chooses among the coefficients, and is no part of the link
         if (
             keyword.arg not in allowed
             or not isinstance(value, int | float)
             or not (value or keyword.arg == "lag")
         ):
             if not allowed:
-                raise SpecificationError(f"Cannot use {text!r}: options are not for {kind}().")
+                raise SpecificationError(
+                    f"Cannot use {text!r}: the only option of {kind}() is effect=, with the name "
+                    "of one random effect in quotes."
+                )
             options = ", ".join(f"{name}=" for name in allowed)
             raise SpecificationError(
                 f"Cannot use {text!r}: the options of {kind}() are {options}. Each takes a time "

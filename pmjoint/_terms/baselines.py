@@ -11,6 +11,10 @@ from .parameters import WIDE, Coordinate, Layout, log_normal
 
 type Columns = list[tuple[Floats, int]]  # each with the index of the factor that multiplies it
 
+# Of the whole time. The nodes of the coarsest rules over time are 15 to 30% of it apart, and
+# those of the rules that check them half that.
+_NARROW_GAP = 1 / 30
+
 
 @dataclass(frozen=True)
 class Baseline:
@@ -29,6 +33,12 @@ class Baseline:
     has_jumps: ClassVar[bool] = False  # at its knots
     is_singular: ClassVar[bool] = False  # may be infinite at 0
     is_penalised: ClassVar[bool] = False  # keeps its smoothing under maximum likelihood
+
+    @property
+    def has_narrow_gap(self) -> bool:
+        """Whether a peak could pass unseen between the nodes of a rule that ignores the knots."""
+        gaps = np.diff([self.start, *self.knots, self.horizon])
+        return bool(self.knots and gaps.min() < _NARROW_GAP * gaps.sum())
 
     def variables(self) -> dict[str, int | None]:
         """Name its variables, each with its length or None."""

@@ -1,0 +1,105 @@
+"""Asks whether baselines need more knots: when a model is made, and again once it is fitted.
+
+The events alone show the hazard of those at risk, whoever they are. The baseline is that divided by
+their mean relative hazard, which only a fit shows. It can be rough where the events are smooth, as
+when all subjects' markers rise sharply together.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from .._errors import few
+from .._formula.formula import Counts
+from .._kernel.likelihood import Likelihood
+from .._kernel.shard import Shard
+from .._model.design import Design
+from .._model.knot_search import Demands, Knots, better_knots
+from .._model.priors import Priors
+from .._model.records import Records
+from .._model.rows import factors
+from .._quadrature.rules import rule_sequence
+from .._threads import CORES
+from .._typing import Floats, Ints
+from .laplace import Laplace
+
+_FROM_EVENTS = Demands(log_evidence=2.0, risk=0.005, added_knots=0)
+# A second fit is slow and changes the parameters, so a close call must not be reopened.
+_FROM_FIT = Demands(log_evidence=6.0, risk=0.01, added_knots=1)
+
+
+def hazards_with_free_knots(design: Design, priors: Priors) -> dict[str, int]:
+    """Number the hazards whose knots are ours to choose.
+
+    A user's prior for a baseline's coefficients was written for its knots as they are.
+    """
+    given = [i for i, c in enumerate(priors.coordinates) if c.distribution == "Fixed"]
+    given += [i for each in priors.replacements for i in each.positions]
+    given += [i for positions in priors.external.values() for i in positions]
+    return {
+        name: k
+        for k, (name, cause) in enumerate(design.causes.items())
+        if cause.baseline.default_knots
+        and cause.spec.knots is None
+        and not np.isin(cause.baseline_index[:, :-1], given).any()
+    }
+
+
+def knots_for_events(records: Records, hazards: dict[str, int]) -> Knots:
+    """Return new knots for those of these hazards whose events show a need."""
+    found = {}
+    for name, k in hazards.items():
+        cause = records.design.causes[name]
+        offset = partial(cause.offset_at, records.cohort) if cause.spec.offset else None
+        found[name] = better_knots(records, k, offset, _FROM_EVENTS)
+    return {name: knots for name, knots in found.items() if knots}
+
+
+def knots_for_fit(laplace: Laplace, priors: Priors) -> Knots:
+    """As `knots_for_events`, with each subject's time at risk weighted by its fitted hazard."""
+    records, params = laplace.quadrature.likelihoods.records, laplace.params
+    hazards = {
+        name: k
+        for name, k in hazards_with_free_knots(records.design, priors).items()
+        if not records.design.causes[name].is_baseline_alone
+    }
+    if not hazards:
+        return {}
+    records, effects = _estimated_subjects(records, laplace.quadrature.likelihood, params)
+
+    def log_ratio(k: int, subject: Ints, time: Floats, counts: Counts) -> Floats:
+        (cause,) = records.design.select([k])
+        (rows,) = records.design.hazards(records.cohort, subject, time, [k], False, counts)
+        logs = rows.predictor(factors(params), effects)
+        # The priors smooth the sum of the baseline and these curves, and so must the search.
+        if np.any(curves := cause.state["curves"]):
+            logs = logs - cause.baseline.basis(time) @ (curves @ params[cause.coef])
+        return logs
+
+    found = {
+        name: better_knots(records, k, partial(log_ratio, k), _FROM_FIT)
+        for name, k in hazards.items()
+    }
+    return {name: knots for name, knots in found.items() if knots}
+
+
+def describe_refit(design: Design) -> str:
+    return (
+        f"A first fit showed that the baseline of {few(design.refitted)} needs more knots, so they "
+        "were added. These parameters are those of the result's own `model`."
+    )
+
+
+def _estimated_subjects(
+    records: Records, likelihood: Likelihood, params: Floats
+) -> tuple[Records, Floats]:
+    """Draw each subject's latent class, if any. Return those records, and the means of b."""
+    rule = likelihood.rule(rule_sequence(likelihood.rank)[0])
+    if records.is_mixture:
+        shares = likelihood.by_subject(Shard.class_shares, params, rule, CORES)
+        uniform = np.random.default_rng(0).random((len(shares), 1))
+        records = records.in_classes((shares.cumsum(axis=1)[:, :-1] < uniform).sum(axis=1))
+        likelihood = Likelihood(records, likelihood.time_nodes)
+    if not likelihood.effects.q:
+        return records, np.empty((len(records.cohort), 0))
+    return records, likelihood.by_subject(Shard.means, params, rule, CORES)

@@ -1,0 +1,1 @@
+def refuse_fixed_on_learned(design, priors): pass
