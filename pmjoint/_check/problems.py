@@ -13,6 +13,7 @@ from .._inference.baseline_check import describe_refit
 from .._inference.diagnostics import Diagnostics
 from .._inference.laplace import describe_rivals
 from .._inference.posterior import Posterior
+from .._model.knots import as_arguments
 
 _MOST_CHECKED = 200  # values of one variable
 
@@ -32,9 +33,10 @@ def failed_checks(posterior: Posterior, draws: xr.Dataset) -> list[str]:
     if rivals := json.loads(record.get("rival_modes", "[]")):
         found.append(describe_rivals(rivals))
     for name, knots in posterior.needed_knots.items():
+        spec = posterior.model.design.causes[name].spec
         found.append(
             f"The baseline of {name!r} is too stiff for the fitted hazards, so risks may be wrong. "
-            f"Give its Hazard knots=[{', '.join(f'{knot:.6g}' for knot in knots)}]."
+            f"Give its Hazard {as_arguments(spec, knots)}."
         )
     if stuck := record.get("stuck_subjects"):
         found.append(

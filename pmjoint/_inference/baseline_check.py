@@ -14,7 +14,8 @@ from .._formula.formula import Counts
 from .._kernel.likelihood import Likelihood
 from .._kernel.shard import Shard
 from .._model.design import Design
-from .._model.knot_search import Demands, Knots, better_knots
+from .._model.knot_search import Demands, better_knots
+from .._model.knots import Knots
 from .._model.priors import Priors
 from .._model.records import Records
 from .._model.rows import factors

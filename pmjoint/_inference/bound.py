@@ -12,7 +12,7 @@ from .._data.tables import SOURCE
 from .._errors import SpecificationError
 from .._kernel.likelihood import Likelihood, Likelihoods
 from .._model.design import Design
-from .._model.knot_search import Knots
+from .._model.knots import Knots
 from .._model.learned import refuse_fixed_on_learned
 from .._model.priors import Priors
 from .._model.records import Records
@@ -68,11 +68,7 @@ class BoundModel:
 
     def _with_knots(self, knots: Knots) -> Self:
         old, priors = self.design, self.given_priors
-        every = {
-            name: list(cause.baseline.knots)
-            for name, cause in old.causes.items()
-            if cause.state.get("has_searched_knots")
-        }
+        every = {name: c.searched_knots for name, c in old.causes.items() if c.searched_knots}
         design = Design.learn(
             self.study, old.specification, old.clock.population, priors, {**every, **knots}
         )

@@ -12,7 +12,7 @@ import numpy as np
 from .._errors import SpecificationError, check_count
 from .._kernel.likelihood import Likelihood
 from .._kernel.shard import Shard
-from .._model.knot_search import Knots
+from .._model.knots import Knots
 from .._model.priors import Priors
 from .._model.records import Records
 from .._quadrature.rules import Integration, decode, encode, pointwise_rule

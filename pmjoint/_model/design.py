@@ -466,10 +466,11 @@ class Design:
                     continue
                 if baseline.has_jumps:
                     knots += [*baseline.knots, baseline.horizon]
-                elif baseline.has_narrow_gap or cause.spec.boundary or (at_knots and baseline.knots):
-                    splines.append(np.array([baseline.start, *baseline.knots, baseline.horizon]))
+                elif cause.needs_breaks or (at_knots and baseline.knots):
+                    splines.append(baseline.edges)
         if len(splines) > 1 and nodes < FINE_TIME_NODES:
-            splines = [shared_knots(splines)]
+            # A spline is smooth at its knots, but has a corner at each end.
+            splines = [shared_knots(splines), *(spline[[0, -1]] for spline in splines)]
         knots += [knot for spline in splines for knot in spline if knot > 0]
         found = find_breaks(cohort, lagged, self.horizon, soft, list(more))
         return found._replace(knots=np.unique(knots))

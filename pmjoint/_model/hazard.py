@@ -60,9 +60,11 @@ def counted_hazards(formulas: dict[str, Formula]) -> list[str]:
 def create_baseline(spec: Hazard, state: dict[str, Any], clock: Clock) -> Baseline:
     horizon, typical = state.get("gaps") or (clock.horizon, clock.typical)
     start, horizon = spec.boundary or (state["start"], horizon)
-    # The search keeps knots too far apart for a spike at any other tied time.
-    ties = state["exposed_ties" if state.get("has_searched_knots") else "ties"]
-    return BASELINES[spec.baseline](tuple(state["knots"]), start, horizon, typical, ties)
+    knots, ties = state["knots"], state["ties"]
+    if state.get("searched_knots"):
+        # The search keeps them too far apart for a spike at any other tied time.
+        (start, *knots, horizon), ties = state["searched_knots"], state["exposed_ties"]
+    return BASELINES[spec.baseline](tuple(knots), start, horizon, typical, ties)
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +139,16 @@ class HazardModel:
     def links(self) -> list[Link]:
         """The associations that follow a trajectory."""
         return [source.link for source in self.sources if source.effect is None]
+
+    @property
+    def searched_knots(self) -> list[float] | None:
+        """The knots and ends that took the place of the first ones, if those were too few."""
+        return self.state.get("searched_knots")
+
+    @property
+    def needs_breaks(self) -> bool:
+        """Whether even the coarsest rule over time must break at its baseline's knots."""
+        return bool(self.searched_knots or self.spec.boundary or self.baseline.has_narrow_gap)
 
     @property
     def is_baseline_alone(self) -> bool:

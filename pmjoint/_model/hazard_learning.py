@@ -45,7 +45,7 @@ class HazardLearner:
     clock: Clock
 
     def learn(self, name: str, spec: Hazard, knots: list[float] | None) -> dict[str, Any]:
-        """Any `knots` take the place of the `first_knots`."""
+        """Any `knots`, with their two ends, take the place of the `first_knots`."""
         cohort, markers, k = self.cohort, self.sources.predictors, self.graph.hazards.index(name)
         episodes, problems = self._episodes(k), []
         is_own = episodes.event == k
@@ -81,7 +81,7 @@ class HazardLearner:
                 f"there are no events in stratum {few(empty)} of strata={spec.strata!r}, so merge "
                 "it with another"
             )
-        shape = self._shape(k, spec, episodes, knots)
+        shape = self._shape(k, spec, episodes) | {"searched_knots": knots}
         # On a gap clock, the baseline can follow no curve in the study's time.
         follower = Baseline((), self.clock.start, self.clock.horizon, self.clock.typical, 0)
         scales, redundant = HazardScales(
@@ -178,9 +178,7 @@ class HazardLearner:
         subject, time = map(np.concatenate, zip(*points, strict=True))
         return subject, time
 
-    def _shape(
-        self, k: int, spec: Hazard, episodes: Episodes, knots: list[float] | None
-    ) -> dict[str, Any]:
+    def _shape(self, k: int, spec: Hazard, episodes: Episodes) -> dict[str, Any]:
         """Describe the baseline, on its own clock."""
         events, clock, time = self.outcomes.events, self.clock, episodes.stop - episodes.origin
         is_own, shape = episodes.event == k, {}
@@ -201,11 +199,10 @@ class HazardLearner:
         if self.graph.is_competing:
             has_event |= self.outcomes.cause[episodes.history] >= 0
         times = time[is_own if BASELINES[spec.baseline].has_jumps else has_event]
-        chosen, exact = knots or first_knots(spec, times, clock), time[is_own & is_exact]
-        start = clock.start if clock.start < min(chosen, default=np.inf) else 0.0
+        knots, exact = first_knots(spec, times, clock), time[is_own & is_exact]
+        start = clock.start if clock.start < min(knots, default=np.inf) else 0.0
         return shape | {
-            "knots": chosen,
-            "has_searched_knots": bool(knots),
+            "knots": knots,
             "start": start,
             "ties": heavy_ties(exact),
             "exposed_ties": exposed_ties(exact, *spec.boundary or (start, clock.horizon)),

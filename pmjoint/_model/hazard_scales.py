@@ -100,7 +100,7 @@ class HazardScales:
     ) -> tuple[dict[str, Any], list[str]]:
         """Return the scales and any redundant terms, from the strata and columns at each `time`."""
         subjects = np.arange(0, len(self.end), len(self.end) // _SUBJECTS + 1)
-        edges = np.array([self.baseline.start, *self.baseline.knots, self.baseline.horizon])
+        edges = self.baseline.edges
         steps = np.linspace(1e-3, 1, 5 if self.baseline.knots else 24)
         grid = np.unique(np.minimum(edges[:-1, None] + np.diff(edges)[:, None] * steps, edges[-1]))
         times = np.tile(grid, (len(subjects), 1))

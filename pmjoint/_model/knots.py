@@ -1,5 +1,7 @@
 """The knots that a baseline starts from."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
 from .._errors import SpecificationError
@@ -7,6 +9,8 @@ from .._spec.hazard import Hazard
 from .._terms.baselines import BASELINES
 from .._typing import Floats
 from .clock import Clock
+
+type Knots = Mapping[str, list[float]]  # by hazard, each with its baseline's two ends
 
 
 def first_knots(spec: Hazard, times: Floats, clock: Clock) -> list[float]:
@@ -25,6 +29,14 @@ def first_knots(spec: Hazard, times: Floats, clock: Clock) -> list[float]:
         times = np.array(spec.boundary or [clock.start, clock.horizon])
     count = min(count, len(times) - 1) if baseline.has_jumps else count
     return list(np.quantile(times, np.arange(1, count + 1) / (count + 1)).tolist())
+
+
+def as_arguments(spec: Hazard, knots: Sequence[float]) -> str:
+    """Write knots, with their two ends, as `Hazard` takes them and with every digit."""
+    low, *inner, high = map(float, knots)
+    if BASELINES[spec.baseline].has_jumps:
+        return f"knots={inner}"
+    return f"knots={inner}, boundary={[low, high]}"
 
 
 def _check_given(spec: Hazard, knots: tuple[float, ...], horizon: float) -> None:

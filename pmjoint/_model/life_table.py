@@ -64,8 +64,9 @@ def life_table(records: Records, hazard: int, log_ratio: LogRatio | None) -> Lif
     counted = records.design.graph.risk_set(hazard).counted
     spells = _spells(records, hazard)
     episodes, has_event = spells.episodes, spells.has_event
-    low, high = cause.baseline.start, cause.baseline.horizon
-    edges = _edges(np.clip(spells.stop[has_event], low, high), low, high)
+    low = min(cause.baseline.start, spells.start.min())
+    high = max(cause.baseline.horizon, spells.recorded.max(), spells.stop.max())
+    edges = _edges(spells.stop[has_event], low, high)
     size = len(edges) - 1
 
     def bin_of(clock: Floats) -> Ints:

@@ -24,8 +24,8 @@ class Baseline:
     """
 
     knots: tuple[float, ...]  # interior
-    start: float  # the earliest time at risk
-    horizon: float  # the longest follow-up
+    start: float  # the earliest time at risk, unless a spline has another boundary
+    horizon: float  # the longest follow-up, likewise
     typical: float  # the mean end of follow-up
     ties: int  # events that share their time with many others
 
@@ -35,9 +35,14 @@ class Baseline:
     is_penalised: ClassVar[bool] = False  # keeps its smoothing under maximum likelihood
 
     @property
+    def edges(self) -> Floats:
+        """The knots, with the two ends."""
+        return np.array([self.start, *self.knots, self.horizon])
+
+    @property
     def has_narrow_gap(self) -> bool:
         """Whether a peak could pass unseen between the nodes of a rule that ignores the knots."""
-        gaps = np.diff([self.start, *self.knots, self.horizon])
+        gaps = np.diff(self.edges)
         return bool(self.knots and gaps.min() < _NARROW_GAP * gaps.sum())
 
     def variables(self) -> dict[str, int | None]:
@@ -118,7 +123,7 @@ class Piecewise(Baseline):
 
 
 class Spline(Piecewise):
-    """Cubic B-splines whose second differences are shrunk. It is constant outside the data."""
+    """Cubic B-splines whose second differences are shrunk. It is constant past its two ends."""
 
     has_jumps = False
     is_penalised = True
@@ -127,7 +132,7 @@ class Spline(Piecewise):
         return {"baseline": len(self.knots) + 4, "baseline_sd": None}
 
     def basis(self, time: Floats) -> Floats:
-        inner, beyond = np.array([self.start, *self.knots, self.horizon]), np.arange(1, 4)
+        inner, beyond = self.edges, np.arange(1, 4)
         # Repeating the end gaps, not the end knots, treats the ends like the middle.
         gaps = np.diff(inner)
         knots = np.r_[inner[0] - gaps[0] * beyond[::-1], inner, inner[-1] + gaps[-1] * beyond]
