@@ -26,7 +26,7 @@ from .laplace import Laplace
 
 _FROM_EVENTS = Demands(log_evidence=2.0, risk=0.005, added_knots=0)
 # A second fit is slow and changes the parameters, so a close call must not be reopened.
-_FROM_FIT = Demands(log_evidence=6.0, risk=0.01, added_knots=1)
+_FROM_FIT = Demands(log_evidence=5.0, risk=0.01, added_knots=1)
 
 
 def hazards_with_free_knots(design: Design, priors: Priors) -> dict[str, int]:
@@ -50,8 +50,7 @@ def knots_for_events(records: Records, hazards: dict[str, int]) -> Knots:
     """Return new knots for those of these hazards whose events show a need."""
     found = {}
     for name, k in hazards.items():
-        cause = records.design.causes[name]
-        offset = partial(cause.offset_at, records.cohort) if cause.spec.offset else None
+        offset = partial(_offset, records, k) if records.design.causes[name].spec.offset else None
         found[name] = better_knots(records, k, offset, _FROM_EVENTS)
     return {name: knots for name, knots in found.items() if knots}
 
@@ -66,19 +65,10 @@ def knots_for_fit(laplace: Laplace, priors: Priors) -> Knots:
     }
     if not hazards:
         return {}
-    records, effects = _estimated_subjects(records, laplace.quadrature.likelihood, params)
-
-    def log_ratio(k: int, subject: Ints, time: Floats, counts: Counts) -> Floats:
-        (cause,) = records.design.select([k])
-        (rows,) = records.design.hazards(records.cohort, subject, time, [k], False, counts)
-        logs = rows.predictor(factors(params), effects)
-        # The priors smooth the sum of the baseline and these curves, and so must the search.
-        if np.any(curves := cause.state["curves"]):
-            logs = logs - cause.baseline.basis(time) @ (curves @ params[cause.coef])
-        return logs
+    records, effects = _draw_subjects(records, laplace.quadrature.likelihood, params)
 
     found = {
-        name: better_knots(records, k, partial(log_ratio, k), _FROM_FIT)
+        name: better_knots(records, k, partial(_fitted, records, k, params, effects), _FROM_FIT)
         for name, k in hazards.items()
     }
     return {name: knots for name, knots in found.items() if knots}
@@ -91,16 +81,52 @@ def describe_refit(design: Design) -> str:
     )
 
 
-def _estimated_subjects(
+def _offset(
+    records: Records, k: int, subject: Ints, time: Floats, counts: Counts
+) -> tuple[Floats, Floats]:
+    """A `LogRatio` before anything is fitted."""
+    (cause,) = records.design.select([k])
+    return cause.offset_at(records.cohort, subject, time, counts), np.empty((len(time), 0))
+
+
+def _fitted(
+    records: Records,
+    k: int,
+    params: Floats,
+    effects: Floats,
+    subject: Ints,
+    time: Floats,
+    counts: Counts,
+) -> tuple[Floats, Floats]:
+    """A `LogRatio` at these parameters and effects."""
+    (cause,) = records.design.select([k])
+    (rows,) = records.design.hazards(records.cohort, subject, time, [k], False, counts)
+    associations = cause.coef[[not each.is_plain for each in cause.coefficients]]
+    # The log hazard is linear in each coefficient, so a step of 1 gives its derivative.
+    moved = np.vstack([params, params + np.eye(len(params))[associations]])
+    logs = rows.predictor(factors(moved), effects) + np.zeros((len(moved), 1))
+    if np.any(curves := cause.state["curves"]):
+        # The priors smooth the sum of the baseline and these curves, and so must the search.
+        logs -= moved[:, cause.coef] @ (cause.baseline.basis(time) @ curves).T
+    return logs[0], (logs[1:] - logs[0]).T
+
+
+def _draw_subjects(
     records: Records, likelihood: Likelihood, params: Floats
 ) -> tuple[Records, Floats]:
-    """Draw each subject's latent class, if any. Return those records, and the means of b."""
-    rule = likelihood.rule(rule_sequence(likelihood.rank)[0])
+    """Draw each subject's latent class, if any, and then its b among the nodes of a rule.
+
+    With the data, a draw is a sample of the whole model. The means of b are not: they follow each
+    subject's own events too closely.
+    """
+    rng, rule = np.random.default_rng(0), likelihood.rule(rule_sequence(likelihood.rank)[0])
     if records.is_mixture:
         shares = likelihood.by_subject(Shard.class_shares, params, rule, CORES)
-        uniform = np.random.default_rng(0).random((len(shares), 1))
-        records = records.in_classes((shares.cumsum(axis=1)[:, :-1] < uniform).sum(axis=1))
+        is_past = shares.cumsum(axis=1)[:, :-1] < rng.random((len(shares), 1))
+        records = records.in_classes(is_past.sum(axis=1))
         likelihood = Likelihood(records, likelihood.time_nodes)
     if not likelihood.effects.q:
         return records, np.empty((len(records.cohort), 0))
-    return records, likelihood.by_subject(Shard.means, params, rule, CORES)
+    nodes = rule.nodes(params)
+    draws = [shard.draw(params, nodes, None, rng.random) for shard in likelihood.shards]
+    return records, np.concatenate(draws)

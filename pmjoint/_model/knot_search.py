@@ -35,7 +35,6 @@ _QUANTILES = (3, 6)  # counts of knots to start from
 _GROWTH = 0.9  # of a gap with the distance, so that it is at most 2.5 times its neighbour
 _NARROWER, _WIDER = 1.5, 1.2  # factors, in one step
 _PATIENCE = 3  # steps in a row that may gain nothing, since a peak can need knots on both sides
-_STEPS_IN_A_GAP = 1.5  # of the recording; with fewer, a spline could peak at each tied time
 
 
 class Demands(NamedTuple):
@@ -75,13 +74,15 @@ def better_knots(
         return None
     starts = [first, *map(search.at_quantiles, _QUANTILES)]
     best = search.thinned(search.refined(max(starts, key=lambda trial: trial.score)))
-    if (
-        len(best.fit.baseline.knots) >= search.fewest_knots
-        and best.score > first.score + demands.log_evidence
-        and search.moves_a_risk(first, best)
-    ):
-        return list(best.fit.baseline.edges.tolist())
-    return None
+    if len(best.fit.baseline.knots) < search.fewest_knots or not search.moves_a_risk(first, best):
+        return None
+    # A stiff baseline can make up for some of its misfit by biasing the associations.
+    old, new = (
+        trial._replace(fit=fit_baseline(trial.fit.baseline, table, with_associations=True))
+        for trial in (first, best)
+    )
+    is_better = new.score > old.score + demands.log_evidence
+    return list(new.fit.baseline.edges.tolist()) if is_better else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,12 +126,18 @@ class _Search:
 
     @cached_property
     def _least_gaps(self) -> Floats:
-        steps = 1.0 if self.baseline.has_jumps else _STEPS_IN_A_GAP
-        return np.maximum(steps * self.table.resolution, np.diff(self.table.edges))
+        """Only knots that are closer than the times' rounding let a spline peak at each tie."""
+        return np.maximum(self.table.resolution, np.diff(self.table.edges))
 
     def _trial(self, gaps: Floats) -> _Trial:
-        gaps = np.maximum(_graded(gaps, self.table.middles), self._least_gaps)
-        return _Trial(gaps, fit_baseline(self._with_gaps(gaps), self.table))
+        """Fit knots with about these gaps, or with closer ones if those would be too few."""
+        gaps = _graded(gaps, self.table.middles)
+        while True:
+            gaps = np.maximum(gaps, self._least_gaps)
+            baseline = self._with_gaps(gaps)
+            if len(baseline.knots) >= self.fewest_knots or (gaps == self._least_gaps).all():
+                return _Trial(gaps, fit_baseline(baseline, self.table))
+            gaps = gaps / _WIDER**0.5
 
     def _with_gaps(self, gaps: Floats) -> Baseline:
         """Put knots at even steps in the integral of 1 / gap."""
@@ -143,7 +150,7 @@ class _Search:
             ends = np.interp([passed[first] - 1, passed[last + 1] + 1], passed, edges)
             baseline = replace(baseline, start=float(ends[0]), horizon=float(ends[1]))
         low, high = np.interp([baseline.start, baseline.horizon], edges, passed)
-        count = min(max(round(high - low) - 1, self.fewest_knots), MAX_KNOTS)
+        count = np.clip(round(high - low) - 1, 1, MAX_KNOTS)
         knots = np.interp(np.linspace(low, high, count + 2)[1:-1], passed, edges)
         if baseline.has_jumps:
             knots = _at_events(knots, self.table.recorded)

@@ -9,10 +9,11 @@ import pandas as pd
 from .._data.episodes import Episodes
 from .._formula.formula import Counts
 from .._ragged import ragged, sort_keys
+from .._terms.parameters import WIDE
 from .._typing import Bools, Floats, Ints
 from .courses import Courses
 from .records import Records
-from .ties import rounding_widths
+from .ties import Rounding
 
 _MOST_BINS, _FEWEST_EVENTS = 200, 3  # at quantiles of the events, and the events in each
 _WIDEST_BIN = 1 / 48  # of the whole time
@@ -21,9 +22,11 @@ _UNEVEN = 2.5  # times as wide as its neighbour, past which a bin is halved
 # variance of a bin's events. The limit on their total keeps a large study quick.
 _POINTS, _FEWEST_POINTS, _MOST_POINTS = 16, 4, 200_000
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples fill (0, 1) evenly
+_NEWTON_STEPS = 2
 
-# From subjects, the study's times and the counts so far, to the log of a relative hazard.
-type LogRatio = Callable[[Ints, Floats, Counts], Floats]
+# From subjects, the study's times and the counts so far, to the log of a relative hazard and to its
+# derivatives by the associations' coefficients, shape (rows, associations).
+type LogRatio = Callable[[Ints, Floats, Counts], tuple[Floats, Floats]]
 
 
 class LifeTable(NamedTuple):
@@ -33,12 +36,26 @@ class LifeTable(NamedTuple):
     events: Floats  # (strata, bins)
     time_at_risk: Floats  # (strata, bins)
     exposure: Floats  # (strata, bins): the time at risk, weighted by relative hazards
+    # (strata, bins, associations): the change in log exposure for a standard error along each axis
+    association_errors: Floats
     resolution: Floats  # (bins,): the median width of the intervals that its events lie in
     recorded: Floats  # the distinct times of the events, as they were recorded
 
     @property
     def middles(self) -> Floats:
         return (self.edges[:-1] + self.edges[1:]) / 2
+
+
+class _Cells(NamedTuple):
+    """The place of each of some rows in a life table."""
+
+    cell: Ints  # stratum * bins + bin
+    strata: int
+    bins: int
+
+    def totals(self, values: Floats) -> Floats:
+        """Add up the rows' values, shape (strata, bins)."""
+        return np.bincount(self.cell, values, self.strata * self.bins).reshape(-1, self.bins)
 
 
 class _Spells(NamedTuple):
@@ -48,6 +65,7 @@ class _Spells(NamedTuple):
     has_event: Bools
     width: Floats  # of the interval in which the event's time on the clock lies
     recorded: Floats  # the end, on the clock
+    is_lone: Bools  # it ends in a lone heap of events
 
     @property
     def start(self) -> Floats:
@@ -69,37 +87,59 @@ def life_table(records: Records, hazard: int, log_ratio: LogRatio | None) -> Lif
     edges = _edges(spells.stop[has_event], low, high)
     size = len(edges) - 1
 
-    def bin_of(clock: Floats) -> Ints:
-        return np.searchsorted(edges[1:-1], clock)
+    def where(row: Ints, clock: Floats) -> tuple[Ints, Floats, Counts]:
+        counts = dict(zip(counted, episodes.counts[row].T, strict=True))
+        return episodes.history[row], episodes.origin[row] + clock, counts
 
-    def where(row: Ints, time: Floats) -> tuple[Ints, Floats, Counts]:
-        return episodes.history[row], time, dict(zip(counted, episodes.counts[row].T, strict=True))
-
-    def by_stratum(row: Ints, clock: Floats) -> Ints:
-        """Number the cells of the table."""
-        strata = cause.strata_at(records.cohort, *where(row, episodes.origin[row] + clock))
-        return strata.argmax(axis=1) * size + bin_of(clock)
-
-    def totals(cell: Ints, weights: Floats | None) -> Floats:
-        return np.bincount(cell, weights, len(cause.strata) * size).reshape(-1, size).astype(float)
+    def cells(row: Ints, clock: Floats) -> _Cells:
+        stratum = cause.strata_at(records.cohort, *where(row, clock)).argmax(axis=1)
+        return _Cells(stratum * size + np.searchsorted(edges[1:-1], clock), len(cause.strata), size)
 
     ended = np.flatnonzero(has_event)
-    events = totals(by_stratum(ended, spells.stop[ended]), None)
+    of_events = cells(ended, spells.stop[ended])
+    events = of_events.totals(np.ones(len(ended)))
     whole = np.diff(_time_before(spells.stop, edges) - _time_before(spells.start, edges))
     time_at_risk = exposure = np.maximum(whole, 0)[None]
+    errors = np.empty((*events.shape, 0))
     if log_ratio is not None or len(cause.strata) > 1:
         row, clock, weight = _points(spells, edges)
-        cell, ratio = by_stratum(row, clock), np.ones(len(row))
+        of_points, weighted = cells(row, clock), weight
         if log_ratio is not None:
-            logs = log_ratio(*where(row, episodes.origin[row] + clock))
-            ratio = np.exp(logs - logs.max())
-        sampled = totals(cell, weight)
-        exposure = time_at_risk * _shares(totals(cell, weight * ratio), sampled.sum(axis=0))
+            logs, columns = log_ratio(*where(row, clock))
+            weighted = weight * np.exp(logs - logs.max())
+            if columns.size:
+                at_events = log_ratio(*where(ended, spells.stop[ended]))[1]
+                weighted, errors = _within_bins(of_points, columns, weighted, of_events, at_events)
+        sampled = of_points.totals(weight)
+        exposure = time_at_risk * _shares(of_points.totals(weighted), sampled.sum(axis=0))
         time_at_risk = time_at_risk * _shares(sampled, sampled.sum(axis=0))
-    widths = pd.Series(spells.width[ended]).groupby(bin_of(spells.stop[ended])).median()
-    resolution = np.interp(np.arange(size), widths.index, widths)
-    recorded = np.unique(spells.recorded[ended])
-    return LifeTable(edges, events, time_at_risk, exposure, resolution, recorded)
+    resolution, recorded = _resolution(spells, edges), np.unique(spells.recorded[ended])
+    return LifeTable(edges, events, time_at_risk, exposure, errors, resolution, recorded)
+
+
+def _within_bins(
+    points: _Cells, columns: Floats, weights: Floats, events: _Cells, at_events: Floats
+) -> tuple[Floats, Floats]:
+    """Estimate the associations again by Cox's partial likelihood, which no baseline can bias.
+
+    Return the points' new weights, and `LifeTable.association_errors`. The associations' `columns`
+    at the points, and those `at_events`, have the shape (rows, associations).
+    """
+    counts = events.totals(np.ones(len(at_events))).ravel()
+    # The default priors' precision, for what does not differ between subjects.
+    prior = np.diag(columns.var(axis=0) / WIDE**2 + 1e-300)
+    for _ in range(_NEWTON_STEPS):
+        totals = points.totals(weights).ravel()
+        shares = weights / np.maximum(totals, 1e-300)[points.cell]
+        means = np.transpose([points.totals(shares * x).ravel() for x in columns.T])
+        centred = columns - means[points.cell]
+        information = centred.T * (shares * counts[points.cell]) @ centred + prior
+        score = (totals[events.cell] > 0) @ (at_events - means[events.cell])
+        logs = columns @ np.linalg.solve(information, score)
+        weights = weights * np.exp(logs - logs.max())
+    means = (means - columns.mean(axis=0)) * (totals > 0)[:, None]
+    errors = np.linalg.solve(np.linalg.cholesky(information), means.T).T
+    return weights, errors.reshape(points.strata, points.bins, -1)
 
 
 def _spells(records: Records, hazard: int) -> _Spells:
@@ -116,7 +156,8 @@ def _spells(records: Records, hazard: int) -> _Spells:
     own = _interval_widths(records, episodes.history, episodes.stop)
     of_origin = _interval_widths(records, episodes.history, episodes.origin)
     is_exact = has_event & (own + of_origin == 0)
-    own[is_exact] = rounding_widths(recorded[is_exact])
+    is_lone = np.zeros(len(own), bool)
+    own[is_exact], is_lone[is_exact] = Rounding.of(recorded[is_exact])
     stop = episodes.stop - uniform * np.minimum(own, episodes.stop - episodes.start)
     origin = episodes.origin - (1 - uniform) * of_origin
     width = own + of_origin
@@ -124,7 +165,7 @@ def _spells(records: Records, hazard: int) -> _Spells:
         # Since a subject was last seen, it may have left this state.
         unseen = np.maximum(episodes.stop - outcomes.seen[episodes.history], 0)
         width = np.maximum(width, unseen)
-    return _Spells(episodes._replace(stop=stop, origin=origin), has_event, width, recorded)
+    return _Spells(episodes._replace(stop=stop, origin=origin), has_event, width, recorded, is_lone)
 
 
 def _is_dealt_to(records: Records, hazard: int, episodes: Episodes, uniform: Floats) -> Bools:
@@ -158,6 +199,18 @@ def _edges(times: Floats, low: float, high: float) -> Floats:
         if not (is_wide := widths > widest).any():
             return edges
         edges = np.union1d(edges, (edges[:-1] + widths / 2)[is_wide])
+
+
+def _resolution(spells: _Spells, edges: Floats) -> Floats:
+    middles, ended = (edges[:-1] + edges[1:]) / 2, spells.has_event
+    bins = np.searchsorted(edges[1:-1], spells.stop[ended])
+    medians = pd.Series(spells.width[ended]).groupby(bins).median()
+    resolution = np.interp(middles, middles[medians.index], medians)
+    # The exact times beside a lone heap would let knots crowd around it, and make a spike.
+    times, first = np.unique(spells.recorded[spells.is_lone], return_index=True)
+    for time, width in zip(times, spells.width[spells.is_lone][first], strict=True):
+        resolution = np.maximum(resolution, np.minimum(width, 3 * width - np.abs(middles - time)))
+    return resolution
 
 
 def _time_before(times: Floats, edges: Floats) -> Floats:

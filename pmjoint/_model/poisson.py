@@ -27,11 +27,13 @@ class PoissonFit(NamedTuple):
     log_evidence: float
 
 
-def fit_baseline(baseline: Baseline, table: LifeTable) -> PoissonFit:
+def fit_baseline(baseline: Baseline, table: LifeTable, with_associations: bool = False) -> PoissonFit:
+    """Fit each stratum on its own. `with_associations`, those may move within their errors."""
     basis = baseline.basis(table.middles)
     expected, log_evidence = np.zeros_like(table.events), 0.0
     for s in np.flatnonzero(table.events.any(axis=1) & table.exposure.any(axis=1)):
-        regression = _Regression(baseline, basis, table.events[s], table.exposure[s])
+        others = table.association_errors[s, :, : None if with_associations else 0]
+        regression = _Regression(baseline, basis, others, table.events[s], table.exposure[s])
         best = minimize_scalar(regression.cost, bounds=np.log(_SCALES), options={"xatol": 0.05})
         log_evidence -= regression.cost(best.x)
         expected[s] = regression.expected(regression.theta)
@@ -39,15 +41,22 @@ def fit_baseline(baseline: Baseline, table: LifeTable) -> PoissonFit:
 
 
 class _Regression:
-    """One stratum. Each search for the mode of theta starts from the last one's."""
+    """One stratum. Each search for the mode of theta starts from the last one's.
 
-    def __init__(self, baseline: Baseline, basis: Floats, events: Floats, exposure: Floats) -> None:
+    The coefficients of the `others`, shape (bins, any), have standard normal priors.
+    """
+
+    def __init__(
+        self, baseline: Baseline, basis: Floats, others: Floats, events: Floats, exposure: Floats
+    ) -> None:
         # At this scale of the exposure, theta = 0 is the crude rate, where every prior is centred.
         self._exposure = exposure * events.sum() / exposure.sum()
-        self._basis, self._events, self.theta = basis, events, np.zeros(basis.shape[1])
+        self._basis, self._events = np.c_[basis, others], events
+        self.theta = np.zeros(self._basis.shape[1])
         index = np.arange(basis.shape[1] + 1)
         level = Coordinate("Normal", 0.0, 2 * WIDE, combination=baseline.level(index))
         *priors, self._scale_prior = level, *baseline.shape_priors(index)
+        priors += [Coordinate("Normal", 0.0, 1.0)] * others.shape[1]
         self._mixing = mixing(priors)
         self._log_jacobian = np.linalg.slogdet(self._mixing)[1]
         self._sds = np.array([prior.b for prior in priors])
