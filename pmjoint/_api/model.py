@@ -238,7 +238,9 @@ class JointModel:
         Priors are ignored, but splines are penalised, and a fixed parameter stays fixed.
         """
         return maximize(
-            self._bound, integration, lambda bound: self if bound is self._bound else self._of(bound)
+            self._bound,
+            integration,
+            lambda bound: self if bound is self._bound else self._of(bound),
         )
 
     @waiting("Integrating the likelihood")

@@ -72,7 +72,7 @@ def _bounds(boundary: Any, knots: Any) -> dict[str, float]:
     if boundary is None:
         return {}
     low, high = read_boundary(boundary)
-    if knots is not None and not all(low < knot < high for knot in np.ravel(knots)):
+    if knots is not None and not all(low <= knot <= high for knot in np.ravel(knots)):
         raise SpecificationError(f"The knots {knots} must lie inside boundary={boundary}.")
     return {"lower_bound": low, "upper_bound": high}
 

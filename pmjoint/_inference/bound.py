@@ -12,8 +12,8 @@ from .._data.tables import SOURCE
 from .._errors import SpecificationError
 from .._kernel.likelihood import Likelihood, Likelihoods
 from .._model.design import Design
+from .._model.fixing import refuse_fixed_on_learned
 from .._model.knots import Knots
-from .._model.learned import refuse_fixed_on_learned
 from .._model.priors import Priors
 from .._model.records import Records
 from .._model.replacements import read_priors

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -79,8 +79,6 @@ def maximize(
     stage("Maximising the likelihood")
     changes: dict[str, Any] = {
         "space": laplace.space.penalties_only(design),
-        "quadrature": laplace.reference.on(records),
-        "correction": None,
         "tolerance": _TOLERANCE,
     }
     # Without the priors, another of a mixture's modes may be the highest.
@@ -140,8 +138,13 @@ def _first_search(model: BoundModel, integration: Integration | None) -> Laplace
     """Search under the default priors, which keep away from flat and steep regions."""
     model.design.refuse_unidentified()
     fixed = {key: value for key, value in model.given_priors.items() if isinstance(value, float)}
-    priors, quadrature = Priors.resolve(model.design, fixed), Quadrature.first(model.records, integration)
-    return Laplace.find(quadrature, priors, 1.0, CORES).refine_quadrature(1)
+    priors, quadrature = (
+        Priors.resolve(model.design, fixed),
+        Quadrature.first(model.records, integration),
+    )
+    laplace = Laplace.find(quadrature, priors, 1.0, CORES).refine_quadrature(1)
+    # A large study was searched on a sample of its subjects.
+    return replace(laplace, quadrature=laplace.reference.on(model.records), correction=None)
 
 
 def _flat(laplace: Laplace) -> list[int]:

@@ -30,7 +30,9 @@ from .records import Records
 _FEWEST_EVENTS = 10
 _LEAST_MISS = 2.5  # standard errors of a window's events, for other knots to be tried
 _LEAST_MOVE = 1.5  # standard errors, by which other knots must move a window's expected events
-_COST_OF_A_KNOT = 0.5  # in log evidence. Smoothing makes spare knots nearly free, but they are slow.
+_COST_OF_A_KNOT = (
+    0.5  # in log evidence. Smoothing makes spare knots nearly free, but they are slow.
+)
 _QUANTILES = (3, 6)  # counts of knots to start from
 _GROWTH = 0.9  # of a gap with the distance, so that it is at most 2.5 times its neighbour
 _NARROWER, _WIDER = 1.5, 1.2  # factors, in one step

@@ -1,6 +1,6 @@
 """The knots that a baseline starts from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def first_knots(spec: Hazard, times: Floats, clock: Clock) -> list[float]:
     return list(np.quantile(times, np.arange(1, count + 1) / (count + 1)).tolist())
 
 
-def as_arguments(spec: Hazard, knots: Sequence[float]) -> str:
+def as_arguments(spec: Hazard, knots: Iterable[float]) -> str:
     """Write knots, with their two ends, as `Hazard` takes them and with every digit."""
     low, *inner, high = map(float, knots)
     if BASELINES[spec.baseline].has_jumps:

@@ -27,7 +27,9 @@ class PoissonFit(NamedTuple):
     log_evidence: float
 
 
-def fit_baseline(baseline: Baseline, table: LifeTable, with_associations: bool = False) -> PoissonFit:
+def fit_baseline(
+    baseline: Baseline, table: LifeTable, with_associations: bool = False
+) -> PoissonFit:
     """Fit each stratum on its own. `with_associations`, those may move within their errors."""
     basis = baseline.basis(table.middles)
     expected, log_evidence = np.zeros_like(table.events), 0.0

@@ -5,6 +5,9 @@ import numpy as np
 from .._errors import few
 from .._inference.bound import BoundModel
 from .._inference.posterior import Posterior
+from .._model.design import Design
+from .._model.knots import as_arguments
+from .._model.learned import learned_calls
 
 
 def describe_model(model: BoundModel) -> str:
@@ -29,14 +32,15 @@ def describe_model(model: BoundModel) -> str:
     lines += ["  none"] * (not design.markers)
     lines.append("Hazards")
     for name, cause in design.causes.items():
-        baseline = f"{cause.spec.baseline} baseline" + f" by {cause.spec.strata}" * bool(
-            cause.spec.strata
-        )
+        baseline = f"{cause.spec.baseline} baseline"
+        if cause.spec.strata:
+            baseline += f" by {' and '.join(cause.spec.stratified_by)}"
         options = ["recurrent"] * cause.spec.recurrent + ["gap clock"] * (cause.spec.clock == "gap")
         options += [f"visits of {cause.spec.visits}"] * bool(cause.spec.visits)
         options += [f"after {few(cause.spec.after)}"] if cause.spec.after else []
         options += ["found at visits"] * (design.graph.kind_of(name) in design.hidden)
         options += [f"stays of {cause.stays.mean:.3g} on average"] * bool(cause.stays.mean)
+        options += [f"offset {cause.spec.offset}"] * bool(cause.spec.offset)
         baseline = "; ".join([*options, baseline])
         if knots := cause.baseline.knots:
             baseline += f", knots at {', '.join(f'{knot:.3g}' for knot in knots)}"
@@ -55,7 +59,27 @@ def describe_model(model: BoundModel) -> str:
         lines.append(f"Delayed entry: population={design.clock.population!r}")
     lines.append("Priors")
     lines += [f"  {name}: {text}" for name, text in model.priors.describe(design)]
+    if learned := _describe_learned(design):
+        lines += ["Learned from the study", *learned]
     return "\n".join(lines)
+
+
+def _describe_learned(design: Design) -> list[str]:
+    """Write out knots, centres and scales, so that they can be pasted into another model."""
+    parts = {**design.sources.predictors, **design.causes, "membership": design.membership}
+    lines = [
+        f"  {name}: {call} is {explicit}"
+        for name, part in parts.items()
+        for formula in (part.formulas.values() if part else ())
+        for calls in learned_calls(formula).values()
+        for call, explicit in calls.items()
+    ]
+    lines += [
+        f"  {name}: the baseline has {as_arguments(cause.spec, cause.baseline.edges)}"
+        for name, cause in design.causes.items()
+        if cause.baseline.default_knots
+    ]
+    return list(dict.fromkeys(lines))
 
 
 def describe_fit(posterior: Posterior, verdict: list[str]) -> str:
