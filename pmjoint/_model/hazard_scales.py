@@ -155,11 +155,11 @@ class HazardScales:
         An association's value is not yet known, so it stands in as its mean curve plus an
         independent variable. The first block holds the means, and each further one an sd.
         """
-        keys = list(dict.fromkeys((c.link, c.effect) for c in self.coefficients if c.link))
+        keys = [(c.link, c.effect) for c in self.coefficients if c.link]
         # One shared effect mixes all of its marker's independent ones.
-        for link, effect in list(keys):
-            if effect is not None and link.kind != FRAILTY:
-                keys += [(link, d) for d in self.markers[link.marker].effects]
+        for c in self.coefficients:
+            if c.link and c.effect is not None and c.link.kind != FRAILTY:
+                keys += [(c.link, d) for d in self.markers[c.link.marker].effects]
         keys = list(dict.fromkeys(keys))
         blocks = np.zeros((1 + len(keys), len(design), len(self.coefficients)))
         for j, (_, column, link, effect, _) in enumerate(self.coefficients):

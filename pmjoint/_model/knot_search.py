@@ -208,7 +208,7 @@ def _scan(
     cumulative = in_runs(hazard)
     moved = np.abs(np.exp(-cumulative) - np.exp(-cumulative * observed / fitted))
     counts = moved > least_risk * -np.expm1(-hazard.sum(axis=1, keepdims=True))
-    counts &= in_runs(1.0 * allowed) >= (after - first) / 2
+    counts &= in_runs(allowed.astype(float)) >= (after - first) / 2
     misses = np.sqrt(np.abs(deviance) * counts).max(axis=0)
     worst = misses.argmax()
     return slice(first[worst], after[worst]), float(misses[worst])

@@ -225,7 +225,7 @@ def _points(spells: _Spells, edges: Floats) -> tuple[Ints, Floats, Floats]:
 
     The spells with events have the highest hazards, so they get at least half of the points.
     """
-    events, others = spells.has_event.sum(), (~spells.has_event).sum()
+    events, others = int(spells.has_event.sum()), int((~spells.has_event).sum())
     each = np.clip(_MOST_POINTS / (2 * events), _FEWEST_POINTS, _POINTS)
     density = np.where(spells.has_event, each, each * min(events / max(others, 1), 1))
     order = np.lexsort([spells.start, spells.stop, spells.has_event])
