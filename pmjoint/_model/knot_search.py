@@ -9,6 +9,8 @@ Truong, 1995), but it moves whole stretches of knots, so that their gaps change 
 4. Widen all gaps for as long as it rises.
 5. Take the result if its evidence is clearly above the first baseline's, and it moves a risk.
 
+A baseline that is strained need not miss a window in step 1, nor move a risk in step 5.
+
 The constants were chosen on 14 shapes of hazard, with 100 to 20,000 subjects, so that the risks are
 as close to the truth as the Nelson-Aalen estimate's, with few knots.
 """
@@ -30,9 +32,10 @@ from .records import Records
 _FEWEST_EVENTS = 10
 _LEAST_MISS = 2.5  # standard errors of a window's events, for other knots to be tried
 _LEAST_MOVE = 1.5  # standard errors, by which other knots must move a window's expected events
-_COST_OF_A_KNOT = (
-    0.5  # in log evidence. Smoothing makes spare knots nearly free, but they are slow.
-)
+# A smoothing scale past which misplaced knots follow the events only with coefficients so far
+# apart that NUTS diverges.
+_STRAINED = 3.0
+_COST_OF_A_KNOT = 0.5  # in log evidence, since smoothing hides most of what a spare one costs
 _QUANTILES = (3, 6)  # counts of knots to start from
 _GROWTH = 0.9  # of a gap with the distance, so that it is at most 2.5 times its neighbour
 _NARROWER, _WIDER = 1.5, 1.2  # factors, in one step
@@ -72,11 +75,14 @@ def better_knots(
         fewest_knots=len(cause.baseline.knots) + demands.added_knots,
         may_move_ends=not (cause.spec.boundary or cause.baseline.has_jumps),
     )
-    if search.worst_window(first) is None:
+    is_strained = first.fit.scale > _STRAINED and not cause.searched_knots
+    if not (is_strained or search.worst_window(first)):
         return None
     starts = [first, *map(search.at_quantiles, _QUANTILES)]
     best = search.thinned(search.refined(max(starts, key=lambda trial: trial.score)))
-    if len(best.fit.baseline.knots) < search.fewest_knots or not search.moves_a_risk(first, best):
+    if len(best.fit.baseline.knots) < search.fewest_knots:
+        return None
+    if not (is_strained or search.moves_a_risk(first, best)):
         return None
     # A stiff baseline can make up for some of its misfit by biasing the associations.
     old, new = (

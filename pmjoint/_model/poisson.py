@@ -25,6 +25,7 @@ class PoissonFit(NamedTuple):
     baseline: Baseline
     expected: Floats  # (strata, bins): events
     log_evidence: float
+    scale: float  # of the smoothing; the largest among the strata
 
 
 def fit_baseline(
@@ -32,14 +33,15 @@ def fit_baseline(
 ) -> PoissonFit:
     """Fit each stratum on its own. `with_associations`, those may move within their errors."""
     basis = baseline.basis(table.middles)
-    expected, log_evidence = np.zeros_like(table.events), 0.0
+    expected, log_evidence, scale = np.zeros_like(table.events), 0.0, 0.0
     for s in np.flatnonzero(table.events.any(axis=1) & table.exposure.any(axis=1)):
         others = table.association_errors[s, :, : None if with_associations else 0]
         regression = _Regression(baseline, basis, others, table.events[s], table.exposure[s])
         best = minimize_scalar(regression.cost, bounds=np.log(_SCALES), options={"xatol": 0.05})
         log_evidence -= regression.cost(best.x)
         expected[s] = regression.expected(regression.theta)
-    return PoissonFit(baseline, expected, log_evidence)
+        scale = max(scale, float(np.exp(best.x)))
+    return PoissonFit(baseline, expected, log_evidence, scale)
 
 
 class _Regression:
