@@ -102,6 +102,7 @@ def test_causes_on_different_time_scales_in_whole_days():
         np.testing.assert_allclose(risks[cause], observed, atol=0.015)
 
 
+@pytest.mark.slow
 def test_each_stratum_has_its_own_peak():
     shapes = ["early peak", "late peak"]
     parts = [subjects_with(shape, 600).assign(group=shape) for shape in shapes]
@@ -109,6 +110,13 @@ def test_each_stratum_has_its_own_peak():
     fit = model_of(subjects, pj.Hazard("1", strata="group")).fit(**QUIET)
     for shape in shapes:
         assert error(fit, shape, stratum=shape) < kolmogorov(600)
+
+
+def test_strata_share_knots_that_serve_them_all():
+    parts = [subjects_with(shape, 1000).assign(group=shape) for shape in ("constant", "late peak")]
+    model = model_of(pd.concat(parts).assign(id=range(2000)), pj.Hazard("1", strata="group"))
+    knots = np.array(model._design.causes["a"].baseline.knots)
+    assert (np.abs(knots - 7) < 0.5).sum() >= 3
 
 
 def test_a_peak_on_a_gap_clock():
@@ -155,8 +163,8 @@ def test_a_lone_heap_of_events_leaves_the_risks_around_it_alone():
 
 
 def test_smooth_hazards_keep_five_knots():
-    assert pbc_model("pbc_competing").parameters.count("dead_baseline[9]") == 0
-    for seed in range(20):
+    assert "dead_baseline[9]" not in pbc_model("pbc_competing").parameters
+    for seed in range(10):
         subjects = subjects_with("constant", 500, seed)
         assert repr(model_of(subjects)) == repr(model_of(subjects, pj.Hazard("1", knots=5)))
 

@@ -24,9 +24,12 @@ from .._threads import CORES
 from .._typing import Floats, Ints
 from .laplace import Laplace
 
-_FROM_EVENTS = Demands(log_evidence=2.0, risk=0.005, added_knots=0)
-# A second fit is slow and changes the parameters, so a close call must not be reopened.
-_FROM_FIT = Demands(log_evidence=5.0, risk=0.01, added_knots=1)
+# In simulations, these kept the first knots for every constant, Gompertz and rising Weibull hazard.
+# Fits began to diverge at smoothing scales over 3.
+_FROM_EVENTS = Demands(log_evidence=2.0, risk=0.005, added_knots=0, strained_scale=3.0)
+# A second fit is slow and changes the parameters, so a close call must not be reopened. With a
+# knot more, the first model cannot take the second one's parameters for its own.
+_FROM_FIT = Demands(log_evidence=5.0, risk=0.01, added_knots=1, strained_scale=np.inf)
 
 
 def hazards_with_free_knots(design: Design, priors: Priors) -> dict[str, int]:

@@ -9,7 +9,8 @@ Truong, 1995), but it moves whole stretches of knots, so that their gaps change 
 4. Widen all gaps for as long as it rises.
 5. Take the result if its evidence is clearly above the first baseline's, and it moves a risk.
 
-A baseline that is strained need not miss a window in step 1, nor move a risk in step 5.
+Misplaced knots may also follow the events under strain, with coefficients so far apart that NUTS
+diverges. Those are replaced even though no risk moves.
 
 The constants were chosen on 14 shapes of hazard, with 100 to 20,000 subjects, so that the risks are
 as close to the truth as the Nelson-Aalen estimate's, with few knots.
@@ -32,9 +33,6 @@ from .records import Records
 _FEWEST_EVENTS = 10
 _LEAST_MISS = 2.5  # standard errors of a window's events, for other knots to be tried
 _LEAST_MOVE = 1.5  # standard errors, by which other knots must move a window's expected events
-# A smoothing scale past which misplaced knots follow the events only with coefficients so far
-# apart that NUTS diverges.
-_STRAINED = 3.0
 _COST_OF_A_KNOT = 0.5  # in log evidence, since smoothing hides most of what a spare one costs
 _QUANTILES = (3, 6)  # counts of knots to start from
 _GROWTH = 0.9  # of a gap with the distance, so that it is at most 2.5 times its neighbour
@@ -48,6 +46,7 @@ class Demands(NamedTuple):
     log_evidence: float  # gained
     risk: float  # moved in some window, as a share of the hazard's risk over all of follow-up
     added_knots: int
+    strained_scale: float  # of the smoothing, past which any knots with more evidence will do
 
 
 class _Trial(NamedTuple):
@@ -75,22 +74,19 @@ def better_knots(
         fewest_knots=len(cause.baseline.knots) + demands.added_knots,
         may_move_ends=not (cause.spec.boundary or cause.baseline.has_jumps),
     )
-    is_strained = first.fit.scale > _STRAINED and not cause.searched_knots
+    is_strained = first.fit.scale > demands.strained_scale
     if not (is_strained or search.worst_window(first)):
         return None
     starts = [first, *map(search.at_quantiles, _QUANTILES)]
     best = search.thinned(search.refined(max(starts, key=lambda trial: trial.score)))
     if len(best.fit.baseline.knots) < search.fewest_knots:
         return None
-    if not (is_strained or search.moves_a_risk(first, best)):
-        return None
-    # A stiff baseline can make up for some of its misfit by biasing the associations.
-    old, new = (
-        trial._replace(fit=fit_baseline(trial.fit.baseline, table, with_associations=True))
-        for trial in (first, best)
-    )
-    is_better = new.score > old.score + demands.log_evidence
-    return list(new.fit.baseline.edges.tolist()) if is_better else None
+    is_relieved = is_strained and best.fit.log_evidence > first.fit.log_evidence
+    if is_relieved or (
+        search.moves_a_risk(first, best) and search.gain(first, best) > demands.log_evidence
+    ):
+        return list(best.fit.baseline.edges.tolist())
+    return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +106,14 @@ class _Search:
     def moves_a_risk(self, old: _Trial, new: _Trial) -> bool:
         table, everywhere = self.table._replace(events=new.fit.expected), old.gaps > 0
         return _scan(table, old.fit.expected, everywhere, self.least_risk)[1] > _LEAST_MOVE
+
+    def gain(self, old: _Trial, new: _Trial) -> float:
+        """Compare the scores, given that a stiff baseline can gain by biasing the associations."""
+        old, new = (
+            each._replace(fit=fit_baseline(each.fit.baseline, self.table, with_associations=True))
+            for each in (old, new)
+        )
+        return new.score - old.score
 
     def at_quantiles(self, count: int) -> _Trial:
         edges, passed = self.table.edges, np.r_[0, self.table.events.sum(axis=0).cumsum()]
