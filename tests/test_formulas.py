@@ -69,7 +69,7 @@ def test_a_marker_formula_is_corrected(formula, message):
         ("C(year)", "'year' cannot be a factor"),
         ("age + (age | sex)", "vary by subject"),
         ("value(bili, lag=-1)", "lag="),
-        ("shared(bili, lag=1)", "not for shared"),
+        ("shared(bili, lag=1)", "only option of shared"),
         ("age + bili", "is the response of marker 'bili'.*value\\(bili\\)"),
         ("age + years", "'years' is the outcome"),
     ],
