@@ -9,9 +9,11 @@ import xarray as xr
 from .._errors import few
 from .._inference import influence
 from .._inference.accuracy import TOLERANCE
+from .._inference.baseline_check import describe_refit
 from .._inference.diagnostics import Diagnostics
 from .._inference.laplace import describe_rivals
 from .._inference.posterior import Posterior
+from .._model.knots import as_arguments
 
 _MOST_CHECKED = 200  # values of one variable
 
@@ -30,6 +32,12 @@ def failed_checks(posterior: Posterior, draws: xr.Dataset) -> list[str]:
     found += _mixing(draws, json.loads(record.get("other_variables", "[]")))
     if rivals := json.loads(record.get("rival_modes", "[]")):
         found.append(describe_rivals(rivals))
+    for name, knots in posterior.needed_knots.items():
+        spec = posterior.model.design.causes[name].spec
+        found.append(
+            f"The baseline of {name!r} is too stiff for the fitted hazards, so risks may be wrong. "
+            f"Give its Hazard {as_arguments(spec, knots)}."
+        )
     if stuck := record.get("stuck_subjects"):
         found.append(
             f"The sampled effects of {stuck} subject(s) stuck in one of several modes. "
@@ -61,6 +69,8 @@ def notes(posterior: Posterior) -> list[str]:
         design.coordinates[i][1] for i in np.flatnonzero(posterior.priors.weights < 0.25)
     ]:
         found.append(f"The data overruled the default prior of {few(widened)}, so it was widened.")
+    if design.refitted:
+        found.append(describe_refit(design))
     for name, cause in design.causes.items():
         if not cause.spec.recurrent and cause.state["ties"] > max(cause.state["count"] / 4, 10):
             found.append(

@@ -100,7 +100,7 @@ class HazardScales:
     ) -> tuple[dict[str, Any], list[str]]:
         """Return the scales and any redundant terms, from the strata and columns at each `time`."""
         subjects = np.arange(0, len(self.end), len(self.end) // _SUBJECTS + 1)
-        edges = np.array([self.baseline.start, *self.baseline.knots, self.baseline.horizon])
+        edges = self.baseline.edges
         steps = np.linspace(1e-3, 1, 5 if self.baseline.knots else 24)
         grid = np.unique(np.minimum(edges[:-1, None] + np.diff(edges)[:, None] * steps, edges[-1]))
         times = np.tile(grid, (len(subjects), 1))
@@ -155,7 +155,12 @@ class HazardScales:
         An association's value is not yet known, so it stands in as its mean curve plus an
         independent variable. The first block holds the means, and each further one an sd.
         """
-        keys = list(dict.fromkeys((c.link, c.effect) for c in self.coefficients if c.link))
+        keys = [(c.link, c.effect) for c in self.coefficients if c.link]
+        # One shared effect mixes all of its marker's independent ones.
+        for c in self.coefficients:
+            if c.link and c.effect is not None and c.link.kind != FRAILTY:
+                keys += [(c.link, d) for d in self.markers[c.link.marker].effects]
+        keys = list(dict.fromkeys(keys))
         blocks = np.zeros((1 + len(keys), len(design), len(self.coefficients)))
         for j, (_, column, link, effect, _) in enumerate(self.coefficients):
             values = design[:, column]

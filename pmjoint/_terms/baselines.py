@@ -11,6 +11,10 @@ from .parameters import WIDE, Coordinate, Layout, log_normal
 
 type Columns = list[tuple[Floats, int]]  # each with the index of the factor that multiplies it
 
+# Of the whole time. The nodes of the coarsest rules over time are 15 to 30% of it apart, and
+# those of the rules that check them half that.
+_NARROW_GAP = 1 / 30
+
 
 @dataclass(frozen=True)
 class Baseline:
@@ -20,8 +24,8 @@ class Baseline:
     """
 
     knots: tuple[float, ...]  # interior
-    start: float  # the earliest time at risk
-    horizon: float  # the longest follow-up
+    start: float  # the earliest time at risk, unless a spline has another boundary
+    horizon: float  # the longest follow-up, likewise
     typical: float  # the mean end of follow-up
     ties: int  # events that share their time with many others
 
@@ -29,6 +33,17 @@ class Baseline:
     has_jumps: ClassVar[bool] = False  # at its knots
     is_singular: ClassVar[bool] = False  # may be infinite at 0
     is_penalised: ClassVar[bool] = False  # keeps its smoothing under maximum likelihood
+
+    @property
+    def edges(self) -> Floats:
+        """The knots, with the two ends."""
+        return np.array([self.start, *self.knots, self.horizon])
+
+    @property
+    def has_narrow_gap(self) -> bool:
+        """Whether a peak could pass unseen between the nodes of a rule that ignores the knots."""
+        gaps = np.diff(self.edges)
+        return bool(self.knots and gaps.min() < _NARROW_GAP * gaps.sum())
 
     def variables(self) -> dict[str, int | None]:
         """Name its variables, each with its length or None."""
@@ -108,7 +123,7 @@ class Piecewise(Baseline):
 
 
 class Spline(Piecewise):
-    """Cubic B-splines whose second differences are shrunk. It is constant outside the data."""
+    """Cubic B-splines whose second differences are shrunk. It is constant past its two ends."""
 
     has_jumps = False
     is_penalised = True
@@ -117,7 +132,7 @@ class Spline(Piecewise):
         return {"baseline": len(self.knots) + 4, "baseline_sd": None}
 
     def basis(self, time: Floats) -> Floats:
-        inner, beyond = np.array([self.start, *self.knots, self.horizon]), np.arange(1, 4)
+        inner, beyond = self.edges, np.arange(1, 4)
         # Repeating the end gaps, not the end knots, treats the ends like the middle.
         gaps = np.diff(inner)
         knots = np.r_[inner[0] - gaps[0] * beyond[::-1], inner, inner[-1] + gaps[-1] * beyond]
