@@ -5,6 +5,7 @@ from ._api.combination import Combination, pool, stack
 from ._api.comparison import Comparison, compare_formulations
 from ._api.fit import Fit
 from ._api.loading import load
+from ._api.maximum import MaximumLikelihood
 from ._api.model import JointModel
 from ._api.simulation import simulate_study
 from ._api.study import Study
@@ -12,7 +13,6 @@ from ._api.validation import cross_validate
 from ._check.measures import Scores
 from ._check.predictive import PredictiveCheck
 from ._errors import ConvergenceWarning, DataError, SpecificationError
-from ._inference.maximum import MaximumLikelihood
 from ._quadrature.rules import GaussHermite, MonteCarlo, QuasiMonteCarlo
 from ._report.table import Table
 from ._spec.assume import Assume

@@ -6,7 +6,7 @@ import pytest
 
 import pmjoint as pj
 
-from .studies import LINE, QUIET, SIMULATED, TRUTH, WEIBULL, by_hand, covariates, fixed
+from .studies import LINE, SIMULATED, TRUTH, WEIBULL, by_hand, covariates, fixed
 
 VISITS, SUBJECTS, *_ = by_hand(150, 0)
 PATIENT = VISITS[VISITS["id"] == 3], SUBJECTS.loc[SUBJECTS["id"] == 3, ["id", "x", "w"]]

@@ -11,7 +11,7 @@ from .._check import conditional, predictive
 from .._check.integration import integration_table
 from .._errors import SpecificationError, choose, few
 from .._inference.bound import BoundModel
-from .._inference.maximum import MaximumLikelihood, maximize
+from .._inference.maximum import maximize
 from .._inference.pointwise import precisely
 from .._inference.sampling import Options, Run
 from .._model.clock import POPULATIONS
@@ -28,6 +28,7 @@ from .._spec.hazard import Hazard
 from .._spec.marker import Marker
 from .._spec.prior import Prior
 from .._typing import Seed
+from .maximum import MaximumLikelihood
 from .study import Study, study_data
 
 if TYPE_CHECKING:
@@ -237,11 +238,9 @@ class JointModel:
 
         Priors are ignored, but splines are penalised, and a fixed parameter stays fixed.
         """
-        return maximize(
-            self._bound,
-            integration,
-            lambda bound: self if bound is self._bound else self._of(bound),
-        )
+        found = maximize(self._bound, integration)
+        model = self if found.model is self._bound else self._of(found.model)
+        return MaximumLikelihood(model, found)
 
     @waiting("Integrating the likelihood")
     def log_likelihood(

@@ -20,7 +20,6 @@ from .._predict import assumed
 from .._progress import waiting
 from .._spec.assume import Assume, read_assumptions
 from .._typing import Seed
-from .fit import Fit
 from .model import JointModel
 
 _DRAWS = 400  # of each fold's posterior, over which a mean risk is taken
@@ -110,7 +109,7 @@ def _fold(
 ) -> tuple[list[Predictions], list[str]]:
     study = model.study
     trained = model.with_study(study.select(study.ids.difference(held_out)))
-    fit, run = Fit._sample(trained, formulation, None, options)
+    fit, run = trained._sample(formulation, None, options)
     if run.chains.interrupted:
         raise run.chains.error or KeyboardInterrupt
     held = model._bound.study.select(held_out.union(panel, sort=False))

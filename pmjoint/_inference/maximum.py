@@ -1,49 +1,36 @@
 """Maximum likelihood."""
 
+import json
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr, ndtri
 
 from .._errors import ConvergenceWarning, few
 from .._model.priors import Priors
 from .._progress import stage
-from .._quadrature.rules import Integration, pointwise_rule
+from .._quadrature.rules import Integration, encode, pointwise_rule
 from .._threads import CORES
 from .accuracy import TOLERANCE, Quadrature
 from .baseline_check import describe_refit, knots_for_fit
 from .bound import BoundModel
 from .laplace import Laplace, describe_rivals
+from .mode import Mode
 from .pointwise import Pointwise
+from .posterior import Posterior
 from .shifts import at_maximum
+from .space import Space
 
 _TOLERANCE = 0.005  # standard errors from the maximum
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class MaximumLikelihood:
-    """The result of `JointModel.maximize`.
+@dataclass(frozen=True, eq=False)
+class Maximum:
+    """What `MaximumLikelihood` shows, and the normal approximation that it predicts from."""
 
-    Attributes
-    ----------
-    params, standard_errors : Series
-        Keyed like the rows of `Fit.summary`. A smoothing scale has no standard error.
-    covariance : DataFrame
-    log_likelihood : float
-        The total, with every constant and without any penalty.
-    converged : bool
-    report : str
-        How close to the maximum the search ended, and what went wrong if anything did.
-    integration : GaussHermite or QuasiMonteCarlo
-    model : JointModel
-        The model that `params` belong to. It has more knots than the one that was maximised if a
-        baseline needed them, and `report` then says so.
-    """
-
+    model: BoundModel  # with more knots than the one that was given, if a baseline needed them
     params: pd.Series
     standard_errors: pd.Series
     covariance: pd.DataFrame
@@ -51,26 +38,21 @@ class MaximumLikelihood:
     converged: bool
     report: str
     integration: Integration
-    model: Any
-    _tested: list[str]  # zero is no hypothesis for a scale or a baseline
+    tested: list[str]  # zero is no hypothesis for a scale or a baseline
+    space: Space
+    mode: Mode
 
-    def summary(self, ci_prob: float = 0.95) -> pd.DataFrame:
-        """Return estimates, standard errors, Wald intervals, z and two-sided p-values."""
-        estimate, se = self.params, self.standard_errors
-        margin = ndtri((1 + ci_prob) / 2) * se
-        z = (estimate / se).where(estimate.index.isin(self._tested))
-        columns = {"lower": estimate - margin, "upper": estimate + margin, "z": z}
-        return pd.DataFrame({"estimate": estimate, "se": se, **columns, "p": 2 * ndtr(-z.abs())})
-
-    def __repr__(self) -> str:
-        head = f"Maximum likelihood: log-likelihood {self.log_likelihood:.3f}. {self.report}"
-        return f"{head}\n{self.summary().to_string(float_format='{:.4g}'.format, na_rep='')}"
+    def approximation(self, draws: int) -> Posterior:
+        """Draw from the normal on the unbounded scale, in mirrored pairs."""
+        z = np.random.default_rng(0).standard_normal((draws // 2, self.mode.root.shape[1]))
+        points = np.tile(self.mode.x, (draws, 1))
+        points[:, self.mode.free] += np.r_[z, -z] @ self.mode.root.T
+        params = np.array([self.space.at(x).params for x in points])
+        record = {"integration": json.dumps(encode(self.integration))}
+        return Posterior(self.model, params[None], record)
 
 
-def maximize(
-    model: BoundModel, integration: Integration | None, as_public: Callable[[BoundModel], Any]
-) -> MaximumLikelihood:
-    """`as_public` gives the result's `model`, from this one or from one with more knots."""
+def maximize(model: BoundModel, integration: Integration | None) -> Maximum:
     laplace = _first_search(model, integration)
     while knots := knots_for_fit(laplace, model.priors):
         model = model.with_knots_of_fit(knots)
@@ -121,7 +103,8 @@ def maximize(
     report = " ".join([report, *doubts])
     if not converged or laplace.rivals or doubts:
         warnings.warn(report, ConvergenceWarning, stacklevel=4)
-    return MaximumLikelihood(
+    return Maximum(
+        model,
         pd.Series(params[kept], rows[kept], name="estimate"),
         pd.Series(errors[kept], rows[kept], name="se"),
         pd.DataFrame(covariance[np.ix_(kept, kept)], rows[kept], rows[kept]),
@@ -129,8 +112,9 @@ def maximize(
         converged,
         report,
         quadrature.integration,
-        as_public(model),
         rows[tested].tolist(),
+        space,
+        mode,
     )
 
 

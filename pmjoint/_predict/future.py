@@ -185,7 +185,7 @@ def _gap_baselines(
     restarted = [rate for rate in rates if rate.is_restarted]
     causes, everyone = design.select([rate.hazard for rate in restarted]), np.arange(len(widths))
     ends = np.union1d(forward.GAPS, np.arange(1, max(cells, forward.NEAR) + 1))
-    knots = np.unique([x for c in causes for x in (*c.baseline.knots, c.baseline.horizon)])
+    knots = np.unique([x for cause in causes for x in cause.baseline.edges])
     cuts = np.repeat(everyone, len(knots)), np.tile(knots, len(widths))
     since_pole = 0 * widths if any(c.baseline.is_singular for c in causes) else None
     panels = make_panels(np.outer(widths, ends) * bool(restarted), cuts, since_pole, level + 4, 1)
@@ -193,7 +193,7 @@ def _gap_baselines(
     for rate, cause in zip(restarted, causes, strict=True):
         counts = _counts(units, graph.risk_set(rate.hazard), everyone, np.array(rate.added))
         soon = np.nextafter(units.start, np.inf)
-        strata = _strata_at(cause, units.records.cohort, units.subject, soon, counts)
+        strata = cause.strata_at(units.records.cohort, units.subject, soon, counts)
         terms = cause.baseline_terms(panels.time, strata[panels.unit])
         rows.append(Rows(slots.EXPOSURE, panels.unit, tuple(terms)))
     weights = np.repeat(panels.weight[:, None], len(rows), axis=1)
@@ -210,10 +210,6 @@ def _gap_baselines(
         np.searchsorted(ends, forward.GAPS),
         np.array(of_rates, np.intp).reshape(-1, 2),
     )
-
-
-def _strata_at(cause, cohort, subject, time, counts):  # TEMPORARY
-    return cause.strata_at(cohort, subject, time)
 
 
 def _pack(rows: Sequence[Rows], weights: Floats, bounds: Ints, q: int) -> RateTable:

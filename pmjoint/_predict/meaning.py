@@ -83,11 +83,7 @@ def refuse_other_terms(designs: Sequence[Design]) -> None:
 def _baselines(design: Design) -> dict[str, Any]:
     """Map each baseline's variables to what they mean."""
     return {
-        f"{name}_{suffix}": (
-            type(baseline),
-            list(baseline.knots),
-            baseline.knots and baseline.horizon,
-        )
+        f"{name}_{suffix}": (type(baseline), baseline.knots and baseline.edges.tolist())
         for name, cause in design.causes.items()
         for baseline in [cause.baseline]
         for suffix in baseline.variables()

@@ -12,7 +12,9 @@ from .._errors import SpecificationError, suggest
 from .._inference.posterior import Posterior
 from .._kernel.shard import Shard
 from .._model import slots
+from .._model.clock import Clock
 from .._model.design import Design
+from .._model.hazard import HazardModel
 from .._model.rows import factors
 from .._threads import split, spread
 from .._typing import Floats, Ints
@@ -58,11 +60,17 @@ def hazard_ratios(design: Design, draws: Floats, per: Any) -> Estimates:
     )
 
 
+def _followed(cause: HazardModel, clock: Clock) -> tuple[float, float]:
+    """Return the range of a hazard's own clock in which subjects were at risk."""
+    gaps = cause.state.get("gaps")
+    return cause.state["start"], gaps[0] if gaps else clock.horizon
+
+
 def baseline_hazard(design: Design, draws: Floats, times: Any, typical: bool) -> Estimates:
     frames, parts = [], []
     design.require("hazards")
     for cause in design.causes.values():
-        time = np.linspace(cause.baseline.start, cause.baseline.horizon, 101)[1:]
+        time = np.linspace(*_followed(cause, design.clock), 101)[1:]
         time = time if times is None else read_time_list(times)
         log_hazard = cause.baseline_rows(time).slot(slots.OFFSET, factors(draws))
         parts.append(log_hazard + cause.typical_terms(time, draws) if typical else log_hazard)
