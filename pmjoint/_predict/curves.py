@@ -27,7 +27,7 @@ from .solvers.results import Nodes, Results
 _PAST_NODES, _CELLS = 6, 8
 _MOST_PAST_NODES = 48  # each also makes a history, for each event that lies in an interval
 _FINEST_TIME = 7
-_MOST_CHAIN_WORK = 2_000_000  # moves times cells, which is about a second for 2,000 draws
+_MOST_CHAIN_WORK = 2_000_000  # moves times cells
 _CELLS_AT_ONCE = 40_000  # of WIDTH numbers, which stay in the processor's cache
 _WORTH_A_THREAD = 20_000  # blocks times nodes times rows, about a millisecond
 

@@ -17,6 +17,10 @@ _ENTRIES = roots_sh_legendre(8)  # where in its cell a stay begins
 _HAZARDS = np.r_[0, np.geomspace(1e-4, STIFFEST, 2000)]
 
 
+def _still_present(hazard: Floats) -> Floats:
+    return np.exp(-hazard)
+
+
 def _time_if_present(hazard: Floats) -> Floats:
     """Return the share of a step that is spent in a stay which goes on at its start."""
     return exprel(-hazard)
@@ -35,14 +39,20 @@ def _matching(
     Whatever one step cannot give is made up in the next. Also return the total that they give.
     """
     hazards, left, given = np.zeros(spent.shape), np.ones(len(spent)), np.zeros(len(spent))
+    # Nobody comes back into a stay, so a step must leave as many in it as the later ones need.
+    present = np.diff(spent, axis=1) / (lengths[:, 1:] + 1e-300)
+    needed = np.maximum.accumulate(np.c_[present, 0 * left][:, ::-1], axis=1)[:, ::-1]
     for step in range(spent.shape[1]):
-        is_first = is_entered and step == 0
-        time_in = _time_if_entering if is_first else _time_if_present
+        time_in, staying = _time_if_present, _still_present
+        if is_entered and step == 0:
+            time_in, staying = _time_if_entering, _time_if_present
         share = (spent[:, step] - given) / (left * lengths[:, step] + 1e-300)
-        hazard = np.minimum(np.interp(-share, -time_in(_HAZARDS), _HAZARDS), fastest)
+        wanted = np.interp(-share, -time_in(_HAZARDS), _HAZARDS)
+        most = np.interp(-needed[:, step] / (left + 1e-300), -staying(_HAZARDS), _HAZARDS)
+        hazard = np.minimum(np.minimum(wanted, most), fastest)
         hazards[:, step] = hazard = hazard * ((left > 1e-9) & (lengths[:, step] > 0))
         given += left * lengths[:, step] * time_in(hazard)
-        left *= _time_if_present(hazard) if is_first else np.exp(-hazard)
+        left *= staying(hazard)
     return hazards, given
 
 
