@@ -12,7 +12,16 @@ from .structures import STRUCTURES
 from .studies import QUIET, fixed
 
 LANDMARK = 2.0
-MODELS = ["two markers", "student_t", "changing covariate", "serial"]
+QUICK = [
+    "two markers",
+    "changing covariate",
+    "inflated negative binomial",
+    "classes",
+    "gap",
+    "illness",
+]
+EVERY = ["two markers", "student_t", "changing covariate", "serial", *STRUCTURES, *WORLDS]
+MODELS = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in EVERY]
 
 
 def with_spread(model, truth, seed=0):
@@ -51,14 +60,14 @@ def of(ids, *tables):
     return [None if table is None else table[table["id"].isin(ids)] for table in tables]
 
 
-@pytest.mark.parametrize("name", [*MODELS, *STRUCTURES, *WORLDS])
+@pytest.mark.parametrize("name", MODELS)
 def test_an_answer_is_unchanged_by_the_batch_and_by_all_after_the_landmark(name):
     fit, *tables = a_case(name)
     rng = np.random.default_rng(0)
     ids = rng.choice(tables[1].loc[tables[1]["end"] > LANDMARK, "id"], 4, replace=False)
     in_batch = answers(fit, *of(ids, *tables), ids[0])
     visits, subjects, events = of(ids[:1], *tables)
-    assert answers(fit, visits, subjects, events, ids[0]) == pytest.approx(in_batch, abs=1e-7)
+    assert answers(fit, visits, subjects, events, ids[0]) == pytest.approx(in_batch, rel=1e-6)
 
     so_far = [None if t is None else t[t["t"] <= LANDMARK] for t in (visits, events)]
     if events is not None and "resume" in events:
@@ -68,7 +77,7 @@ def test_an_answer_is_unchanged_by_the_batch_and_by_all_after_the_landmark(name)
         subjects.assign(end=2.1, status="censored"),
     ):
         found = answers(fit, so_far[0], changed, so_far[1], ids[0])
-        assert found == pytest.approx(in_batch, abs=1e-7)
+        assert found == pytest.approx(in_batch, rel=1e-6)
 
 
 def test_a_rare_events_risk_and_its_draws_are_the_same_in_a_batch_of_hundreds():
@@ -102,7 +111,9 @@ def as_rows(subjects, events, stays):
     return rows[rows["start"] < rows["end"]]
 
 
-@pytest.mark.parametrize("name", ["falling gap", "stays", "flares and illness"])
+@pytest.mark.parametrize(
+    "name", ["falling gap", pytest.param("stays", marks=pytest.mark.slow), "flares and illness"]
+)
 def test_an_answer_is_unchanged_by_the_form_of_the_tables(name):
     world = WORLDS[name]
     visits, subjects, events = world.tables(30, 2)

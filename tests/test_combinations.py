@@ -72,6 +72,7 @@ def test_a_saved_stack_opens_as_it_was(imputed, subjects, tmp_path):
     assert loaded.fits["one"].model._bound.has_study == subjects
 
 
+@pytest.mark.filterwarnings("ignore:Dataset.to_array:FutureWarning")  # raised inside ArviZ
 def test_a_pool_of_one_fit_twice_is_that_fit(marginal):
     fit, patient = marginal, [t[t["id"] == 11] for t in pj.datasets.pbc()]
     pooled = pj.pool([fit, fit])

@@ -16,6 +16,8 @@ from .files import savable
 from .studies import PBC, QUIET
 
 SAVED = Path(__file__).with_name("saved")
+FORMATS = ["1-splines", "1-entry", "1-discrete", "2-two-markers"]
+FORMATS += ["2-classes", "2-curved", "2-recurrent"]
 VISITS, SUBJECTS = pj.datasets.pbc()
 QUESTION = {
     "visits": VISITS[VISITS["id"] == 2],
@@ -101,12 +103,16 @@ def test_a_fit_from_the_first_release_opens():
     assert fit.idata["posterior"]["re"].sizes["subject"] == len(fit.model.study)
 
 
-@pytest.mark.parametrize("name", ["1-splines", "1-entry", "1-discrete", "2-two-markers"])
+@pytest.mark.parametrize("name", FORMATS)
 def test_fits_in_each_format_keep_their_meaning(name):
     fit = pj.load(SAVED / f"format-{name}.nc")
     expected = json.loads((SAVED / f"format-{name}.json").read_text())
     assert fit.params.to_dict() == pytest.approx(expected["means"], rel=1e-12)
-    tables = [table[table["id"].isin([2, 7, 11])] for table in (VISITS, SUBJECTS)]
+    if "counts" in expected:
+        found = fit.predict_count(None, pd.DataFrame({"id": [0], "x": 1}), landmark=0, times=5)
+        assert found["mean"].tolist() == pytest.approx(expected["counts"], rel=0.003)
+        return
+    tables = [table[table["id"].isin([2, 7, 11])] for table in (VISITS, SUBJECTS.assign(centre=3))]
     assert fit.predict_risk(*tables, landmark=3, times=7)["mean"].tolist() == pytest.approx(
         expected["risks"], abs=5e-4
     )

@@ -18,7 +18,7 @@ from .._typing import Floats, Ints
 from .chain import Chain, excluded_state
 from .future import ChainFuture, CompetingFuture, Units, ends_at_first_event
 from .known import Known
-from .past import Draws, Past, directions_read, integrate
+from .past import Draws, Past, directions_read, integrate, mode_tolerance
 from .quantities import Process, Quantity
 from .rules import Rule
 from .solvers.results import Nodes, Results
@@ -187,8 +187,7 @@ class Curves:
         if not design.effects.is_continuous:
             return None, self._question.draws.support[1].shape[1]
         points, log_weights = rule.nodes()
-        # A mode need not be exact, unless the search for others starts from it.
-        tolerance = 1e-10 if design.may_have_modes else 1e-3
+        tolerance = mode_tolerance(design)
         nodes = kernel_nodes.Nodes(kernel_nodes.in_every_lane(points), log_weights, tolerance, True)
         return nodes, len(points) * max(each.most_modes for each in self._blocks)
 

@@ -18,7 +18,7 @@ from .._quadrature.nodes import Nodes
 from .._quadrature.rules import FINE_TIME_NODES
 from .._simd.lanes import WIDTH
 from .._typing import Floats, Ints
-from .past import Draws, Lanes, Past, integrate
+from .past import Draws, Lanes, Past, integrate, mode_tolerance
 
 _TRIAL_CANDIDATES, _TRIAL_DRAWS = 64, 32  # with which the unevenness of the weights is measured
 
@@ -89,7 +89,8 @@ class EffectDraws:
         uniform = np.repeat(_even_uniforms(blocks * WIDTH // 2, 0), 2).reshape(blocks, WIDTH)
         if count:
             pool = _mirrored_pool(self._design.effects.q, self._design.may_have_modes)
-            nodes = pool._replace(log_weights=np.full(count, -np.log(count)))
+            weights = np.full(count, -np.log(count))
+            nodes = pool._replace(log_weights=weights, tolerance=mode_tolerance(self._design))
             starts = np.random.default_rng(seed).integers(len(pool.points) - count, size=blocks)
             offsets = np.tile(starts, histories)
         else:

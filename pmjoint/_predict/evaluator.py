@@ -27,6 +27,7 @@ MAX_ROWS = 100_000_000  # of a result
 # draws, that is below the Monte Carlo error of all but the narrowest posteriors.
 _TOLERANCE = 8e-4
 _LEAST_VARIANCE = 0.003  # added to p (1 - p), so that no error below 0.00005 is pursued
+_COUNT_SCALE = 2.5  # so that a large expected count may be off by 0.2%
 _UNSETTLED = 10  # times the tolerance: a last step that moves a result this far gets a warning
 _NUMBERS_IN_A_BATCH = 4_000_000
 # Subjects in a batch. Each batch spends about 20 ms in pandas, and a history has many more rows.
@@ -101,7 +102,7 @@ class Evaluator:
                 # A mean among a few survivors adds little to the mean among all.
                 found[:, j] = self.question.marker_size(quantity.which, p) / np.sqrt(alive + 1e-4)
             else:
-                variance = p * (1 + p) / 4 if quantity.kind == "count" else p * (1 - p)
+                variance = p + (_COUNT_SCALE * p) ** 2 if quantity.kind == "count" else p * (1 - p)
                 found[:, j] = unit * np.sqrt(np.abs(variance) + _LEAST_VARIANCE)
         return _TOLERANCE * found
 

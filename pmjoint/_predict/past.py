@@ -136,6 +136,11 @@ class Past:
         return shares / np.add.reduceat(shares.sum(axis=0), firsts)[lanes.owner]
 
 
+def mode_tolerance(design: Design) -> float:
+    """A mode need not be exact, unless the search for other modes starts from it."""
+    return 1e-10 if design.may_have_modes else 1e-3
+
+
 def integrate(
     blocks: Blocks,
     draws: Draws,
