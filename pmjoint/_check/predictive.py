@@ -2,28 +2,34 @@
 
 from dataclasses import dataclass
 from html import escape
-from itertools import chain
-from typing import Any
+from itertools import cycle
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from .._data.incidence import product_limit
 from .._data.outcomes import Outcomes
 from .._data.outside import is_late
 from .._errors import few
 from .._inference.bound import BoundModel
-from .._model.courses import Courses
-from .._model.graph import Graph
+from .._model.records import Records
 from .._report.table import tails
 from .._simulate import schedule
+from .._simulate.priors import FEWEST_STUDIES
+from .._simulate.rounding import DOWN, NEAREST, UP
+from .._simulate.schedule import Schedule
 from .._simulate.simulation import Simulator, runs
+from .._simulate.times import tolerance
 from .._threads import spread
 from .._typing import Floats, Ints, Seed
+from .event_curves import EventCurves
+from .multiplicity import adjusted_p_values
 
+_LEVEL = 0.01
 _BINS = 8
 _EVENTS_FACTOR = 3  # times the most that a subject of the study had, at which one is censored
-_STATISTICS = ("mean", "change from first value", "sd")
+# The tables do not say which way their times were rounded, so the simulations take turns.
+_ROUNDINGS = (NEAREST, UP, DOWN)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,8 +44,10 @@ class PredictiveCheck:
         `upper` of 95% of the simulated ones. With recurrences or states, each hazard has its
         Nelson-Aalen cumulative hazard instead, and a recurrent one the sd of subjects' counts too.
     summary : DataFrame
-        For each curve, `p`: the share of simulated curves that stray further from the median,
-        at their furthest, than the observed one. It is `flagged` if that is below 0.01.
+        For each curve, `p`: the share of all the studies, the real one included, in which some
+        curve strays as far as this one does. It allows for looking at every curve and time
+        (Westfall and Young's step-down method). A curve is `flagged` if `p` is at most 0.01, so
+        a true model has a flag about 1 time in 100 or less.
     """
 
     curves: pd.DataFrame
@@ -69,115 +77,129 @@ class PredictiveCheck:
         return f"<p>{escape(self.verdict)}</p>{self.summary.to_html()}"
 
 
-def _sums(subject: Ints, time: Floats, y: Floats, edges: Floats, centre: float) -> Floats:
-    """Return the count and the sums that make the `_STATISTICS`, shape (4, bins)."""
-    first = np.searchsorted(subject, subject)
-    y = np.clip(y - centre, -1e100, 1e100)
+class _Curve(NamedTuple):
+    times: Floats
+    values: Floats  # (1 + simulations, times), with the observed study first
+
+
+class _MarkerBins(NamedTuple):
+    """Summarises a marker's values in bins of time, by sums that add up over runs of subjects."""
+
+    edges: Floats
+    middles: Floats
+    centre: float  # taken off the values, so that their squares keep their precision
+    scores: Floats | None  # those of an ordinal marker's levels, if they are numbers
+    limits: Floats  # (2, planned visits): the detection limits
+    observed: Floats  # the study's own sums
+
+    @classmethod
+    def of(cls, records: Records, plan: Schedule, name: str) -> Self:
+        marker, values = records.design.markers[name], records.values[name]
+        # Simulated visits stop at the end of follow-up, so the study's are compared only that far.
+        values = values.take(~is_late(values.time, records.outcomes.end[values.subject]))
+        # Leaving out the last edge keeps the last bin from being empty.
+        edges = np.quantile(values.time, np.arange(1, _BINS) / _BINS, method="lower")
+        edges = np.unique(edges) + tolerance(records.outcomes)
+        edges = edges[edges < values.time.max()]
+        middles = pd.Series(values.time).groupby(np.searchsorted(edges, values.time)).mean()
+        edges = edges[middles.index[:-1]]
+        scores, y = None, values.y
+        if marker.categories and all(map(pd.api.types.is_number, marker.categories)):
+            scores = np.array(marker.categories, float)
+            y = scores[y.astype(np.intp)]
+        limits = np.full((2, len(plan.cohort.visits.time)), [[-np.inf], [np.inf]])
+        if marker.spec.has_limits:
+            # A value that an event brings may take the limits of any planned visit.
+            is_used = plan.measured[name] | plan.recording.attendance.brings[name].any()
+            limits[:, is_used] = marker.response_limits(plan.cohort, np.flatnonzero(is_used))
+        observed = _sums(values.subject, values.time, y - y.mean(), edges)
+        return cls(edges, middles.to_numpy(), float(y.mean()), scores, limits, observed)
+
+    def sums(self, subject: Ints, time: Floats, visit: Ints, y: Floats) -> Floats:
+        y = np.clip(y, *self.limits[:, visit])
+        if self.scores is not None:
+            y = self.scores[y.astype(np.intp)]
+        return _sums(subject, time, y - self.centre, self.edges)
+
+    def curves(self, simulated: Floats) -> dict[str, _Curve]:
+        """`simulated` has each simulated study's sums."""
+        sums = np.concatenate([[self.observed], simulated])
+        with np.errstate(invalid="ignore"):
+            mean, change, square = (sums[:, 1:] / sums[:, :1]).swapaxes(0, 1)
+        return {
+            "mean": _Curve(self.middles, mean + self.centre),
+            "change from first value": _Curve(self.middles, change),
+            "sd": _Curve(self.middles, np.sqrt(np.abs(square - mean**2))),
+        }
+
+
+def _sums(subject: Ints, time: Floats, y: Floats, edges: Floats) -> Floats:
+    """Return each bin's count, and its sums of values, changes and squares, shape (4, bins)."""
+    first, y = np.searchsorted(subject, subject), np.clip(y, -1e100, 1e100)
     bins = np.searchsorted(edges, time)
     return np.array(
         [np.bincount(bins, w, len(edges) + 1) for w in (np.ones(len(y)), y, y - y[first], y**2)]
     )
 
 
-def check(model: BoundModel, draws: Floats, seed: Seed) -> PredictiveCheck:
-    records, design, rng = model.records, model.design, np.random.default_rng(seed)
-    plan = schedule.plan(design, model.study, records.outcomes, rng)
-    visits, markers = plan.cohort.visits, design.markers
-    # Simulated visits stop at the end of follow-up, so the study's are compared only that far.
-    observed = {
-        name: values.take(~is_late(values.time, records.outcomes.end[values.subject]))
-        for name, values in records.values.items()
-    }
-    quantiles = np.arange(1, _BINS) / _BINS
-    # Leaving out the last edge keeps the last bin from being empty.
-    edges = {
-        k: np.setdiff1d(np.quantile(v.time, quantiles), v.time.max()) for k, v in observed.items()
-    }
-    centres = {name: float(values.y.mean()) for name, values in observed.items()}
-    limits = {name: np.full((2, len(visits.time)), [[-np.inf], [np.inf]]) for name in markers}
-    for name, marker in markers.items():
-        if marker.spec.has_limits:
-            limits[name][:, plan.measured[name]] = marker.response_limits(
-                plan.cohort, np.flatnonzero(plan.measured[name])
-            )
+class _Replicate(NamedTuple):
+    """One simulation of a run of subjects."""
 
+    outcomes: Outcomes
+    sums: dict[str, Floats]  # by marker
+
+
+def check(model: BoundModel, draws: Floats, seed: Seed) -> PredictiveCheck:
+    """Simulate a study from each draw. Too few draws for a flag are each used several times."""
+    records, design, rng = model.records, model.design, np.random.default_rng(seed)
+    draws = draws[np.arange(max(len(draws), FEWEST_STUDIES)) % len(draws)]
+    plan = schedule.plan(records, model.study, rng)
+    bins = {name: _MarkerBins.of(records, plan, name) for name in design.markers}
     most = _EVENTS_FACTOR * int(np.bincount(records.outcomes.events.subject).max(initial=10))
 
-    def replicate(work: tuple[range, np.random.Generator]) -> list[tuple[Any, ...]]:
-        simulator, found = Simulator(records, plan, work[0]), []
-        for params in draws:
-            outcomes, values, _ = simulator.draw(params, work[1], most)
-            sums = [
-                _sums(subject, time, np.clip(y, *limits[k][:, visit]), edges[k], centres[k])
-                for k, (subject, time, visit, y) in values.items()
-            ]
-            found.append((outcomes, *sums))
+    def replicate(work: tuple[range, np.random.Generator]) -> list[_Replicate]:
+        run, own_rng = work
+        simulator, found = Simulator(records, plan, run), []
+        for params, rounding in zip(draws, cycle(_ROUNDINGS)):
+            simulated = simulator.draw(params, own_rng, most, rounding)
+            sums = {name: bins[name].sums(*values) for name, values in simulated.values.items()}
+            found.append(_Replicate(simulated.outcomes, sums))
         return found
 
     every = runs(design, plan)
-    parts = spread(replicate, zip(every, rng.spawn(len(every)), strict=True))
-    curves: dict[tuple[str, str], tuple[Floats, Floats]] = {}
-    for j, (name, (subject, time, y, *_)) in enumerate(observed.items(), 1):
-        simulated = np.sum([[each[j] for each in part] for part in parts], axis=0)
-        sums = np.concatenate([[_sums(subject, time, y, edges[name], centres[name])], simulated])
-        with np.errstate(invalid="ignore"):
-            mean, change, square = (sums[:, 1:] / sums[:, :1]).swapaxes(0, 1)
-            middles = _sums(subject, time, time, edges[name], 0.0)[1] / sums[0, 0]
-        statistics = mean + centres[name], change, np.sqrt(np.abs(square - mean**2))
-        curves |= {
-            (name, s): (middles, values) for s, values in zip(_STATISTICS, statistics, strict=True)
-        }
+    by_run = spread(replicate, zip(every, rng.spawn(len(every)), strict=True))
+    studies = list(zip(*by_run, strict=True))
+    curves: dict[tuple[str, str], _Curve] = {}
+    for name, own in bins.items():
+        sums = np.sum([[part.sums[name] for part in study] for study in studies], axis=1)
+        curves |= {(name, statistic): curve for statistic, curve in own.curves(sums).items()}
 
-    entry, end = records.outcomes.entry, records.outcomes.end
-    grid = np.linspace(entry.min(), np.quantile(end, 0.95), 41)[1:]
-    has_unknown = bool((records.outcomes.cause == len(design.graph.statuses)).any())
-    studies = (Outcomes.join([part[i][0] for part in parts]) for i in range(len(draws)))
-    found = [
-        _event_curves(design.graph, each, grid, has_unknown)
-        for each in chain([records.outcomes], studies)
-    ]
-    curves |= {key: (grid, np.array([each[key] for each in found])) for key in found[0]}
+    events = EventCurves.of(design, records.outcomes)
+    found = [events.compute(records.outcomes)]
+    found += [events.compute(Outcomes.join([part.outcomes for part in s])) for s in studies]
+    for key in found[0]:
+        curves[key] = _Curve(events.times[key[0]], np.array([each[key] for each in found]))
     return _compare(curves, design.names.time)
 
 
-def _event_curves(
-    graph: Graph, outcomes: Outcomes, grid: Floats, has_unknown: bool
-) -> dict[tuple[str, str], Floats]:
-    """Summarise a study's events as they were recorded."""
-    if not graph.hazards:
-        return {}
-    if graph.is_competing:
-        causes = [*graph.hazards, *["unknown cause"] * has_unknown]
-        ended = 1.0 * (outcomes.cause == np.arange(len(causes))[:, None])
-        incidence = product_limit(outcomes.end, ended, outcomes.entry).incidence(grid)
-        return {(name, "incidence"): each for name, each in zip(causes, incidence, strict=True)}
-    courses, curves = Courses(graph, outcomes), {}
-    for k, name in enumerate(graph.hazards):
-        episodes = courses.episodes(graph.risk_set(k), outcomes.entry)
-        own = episodes.where(episodes.event == k)
-        steps = product_limit(episodes.stop, 1.0 * (episodes.event == k)[None], episodes.start)
-        curves[name, "cumulative hazard"] = steps.cumulative_hazard(grid)[0]
-        if graph.is_recurrent[graph.kind[k]]:
-            # A missing frailty or count shows in how unevenly the events fall among subjects.
-            counts = np.zeros((len(outcomes.end), len(grid) + 1))
-            np.add.at(counts, (own.history, np.searchsorted(grid, own.stop)), 1)
-            curves[name, "sd of the count"] = counts.cumsum(axis=1)[:, :-1].std(axis=0)
-    return curves
+def _steadied(statistic: str, values: Floats) -> Floats:
+    """Put a curve on a scale where its noise is nearly symmetric, whatever its level."""
+    if statistic == "incidence":
+        return np.arcsin(np.sqrt(np.clip(values, 0, 1)))
+    if statistic in ("cumulative hazard", "sd", "sd of the count"):
+        return np.sqrt(values)
+    return values
 
 
-def _compare(curves: dict[tuple[str, str], tuple[Floats, Floats]], clock: str) -> PredictiveCheck:
-    """Each curve's values have shape (1 + simulations, times), with the observed one first."""
-    frames, p = {}, []
-    for key, (time, values) in curves.items():
-        frame = pd.DataFrame(values, columns=pd.Index(time, name="time")).dropna(axis=1, subset=[0])
-        # All curves set the scale, so that the observed one is treated like the rest.
-        furthest = ((frame - frame.median()) / frame.std()).abs().max(axis=1).fillna(0).to_numpy()
-        p.append(np.mean(furthest[1:] >= furthest[0]))
-        bands = frame.iloc[1:].quantile([0.5, *tails(0.95)]).set_axis(["median", "lower", "upper"])
-        frames[key] = bands.T.assign(observed=frame.iloc[0])[["observed", *bands.index]]
+def _compare(curves: dict[tuple[str, str], _Curve], clock: str) -> PredictiveCheck:
+    frames = {}
+    for key, (times, values) in curves.items():
+        simulated = pd.DataFrame(values[1:], columns=pd.Index(times, name="time"))
+        bands = simulated.quantile([0.5, *tails(0.95)]).set_axis(["median", "lower", "upper"])
+        frames[key] = bands.T.assign(observed=values[0])[["observed", *bands.index]]
+    p = adjusted_p_values([_steadied(key[1], curve.values) for key, curve in curves.items()])
     names = ["name", "statistic"]
     summary = pd.DataFrame(
-        {"p": p, "flagged": np.array(p) < 0.01},
-        pd.MultiIndex.from_tuples(list(curves), names=names),
+        {"p": p, "flagged": p <= _LEVEL}, pd.MultiIndex.from_tuples(list(curves), names=names)
     )
     return PredictiveCheck(pd.concat(frames, names=names).reset_index(), summary, clock)

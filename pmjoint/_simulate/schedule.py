@@ -8,36 +8,43 @@ import pandas as pd
 
 from .._data import columns as col
 from .._data.cohort import Cohort
-from .._data.incidence import product_limit
 from .._data.outcomes import Outcomes
+from .._data.outside import is_late
 from .._data.study import StudyData
 from .._data.tables import SOURCE
-from .._data.timeline import Timeline
 from .._data.times import read_time_list
 from .._errors import SpecificationError, check_count
 from .._model.design import Design
+from .._model.records import Records
 from .._ragged import ragged
 from .._typing import Bools, Floats, Ints
+from .donors import MAX_VISITS, HotDeck, Visits
+from .recording import Recording
+from .tables import covariates_in_visits
 
-MAX_SUBJECTS, MAX_VISITS = 10_000_000, 100_000_000
+MAX_SUBJECTS = 10_000_000
 
 
 class Schedule(NamedTuple):
     cohort: Cohort  # with every visit that would happen if there were no event
     outcomes: Outcomes  # with the events up to entry, and an end at the time of censoring
     measured: dict[str, Bools]  # for each marker, by visit
+    closing: Floats  # by subject: no check comes later
+    recording: Recording
 
 
 def plan(
-    design: Design,
+    records: Records,
     study: StudyData,
-    outcomes: Outcomes,
     rng: np.random.Generator,
     subjects: Any = None,
     visits: Any = None,
     censoring: Any = None,
 ) -> Schedule:
     """Model each new subject on one of the study's. See `JointModel.simulate`."""
+    design, outcomes = records.design, records.outcomes
+    _refuse_event_driven(design)
+    recording = Recording.learn(records)
     source, names = study.cohort, replace(study.cohort.names, origin=None)
     model, ids = np.arange(len(study)), study.ids
     if col.is_table(subjects) and not isinstance(subjects, pd.DataFrame):
@@ -62,37 +69,34 @@ def plan(
             else 0 * entry
         )
 
-    end = _censoring(outcomes, model, censoring, rng)
+    is_planned, measured = _planned_rows(records, recording)
+    deck = HotDeck(records, recording, is_planned, model, rng)
+    end = deck.censoring() if censoring is None else _read_censoring(censoring, len(model), rng)
     col.refuse(
         ~(end > entry) | np.isinf(end), ids, "The censoring time is not finite and after entry"
     )
     history, is_added = source.history
     frame = history.frame
-    is_stacked = SOURCE in frame
-    if is_stacked or is_added.any():
+    if SOURCE in frame or is_added.any():
         frame = history.filled()
     if not len(frame):
         frame = frame.reindex(range(1))
     if visits is None:
-        owner, time, rows = _usual_visits(history, outcomes.end, model, end, rng)
-        # A visit added to stacked tables stands for a row of each.
-        copies_all = is_stacked & (time != history.time[rows])
-        measured = {}
-        for name, marker in design.markers.items():
-            own, filled = (
-                f[marker.response.columns].notna().all(axis=1).to_numpy() & ~is_added
-                for f in (history.frame, frame)
-            )
-            measured[name] = np.where(copies_all, filled[rows], own[rows])
+        own, later = _own_visits(records, recording, is_planned, model), deck.later_visits(end)
+        owner, time, rows = map(np.concatenate, zip(own, later, strict=True))
+        measured = {name: marked[rows] for name, marked in measured.items()}
+        frame = _with_later_rows(records, frame, model, own, later)
+        if any(chances.any() for chances in recording.attendance.brings.values()):
+            # A value at an event takes its trials and limits from a visit that may have had none.
+            frame = frame.groupby(owner).ffill().ffill().bfill()
     else:
         times = read_time_list(visits)
         check_count("Subjects times visits", len(ids) * len(times), 1, MAX_VISITS)
         owner, time = np.repeat(np.arange(len(ids)), len(times)), np.tile(times, len(ids))
         rows = history.rows_at(model[owner], time, False)
         # On a new schedule every marker is measured, so trials and offsets are carried into gaps.
-        frame, rows = frame.ffill().bfill(), np.minimum(rows, len(frame) - 1)
+        frame = frame.ffill().bfill().take(np.minimum(rows, len(frame) - 1)).reset_index(drop=True)
         measured = {name: np.ones(len(rows), bool) for name in design.markers}
-    frame = frame.reindex(rows).reset_index(drop=True)
     outcome = [names.follow_up, names.status, names.entry, names.event_after, names.last_seen]
     outcome.append(source.names.origin)
     # Other columns of the visits would be real values at made-up times.
@@ -109,7 +113,23 @@ def plan(
     planned = Outcomes.uneventful(entry[order], end[order])
     if not isinstance(subjects, pd.DataFrame):
         planned = planned._replace(events=outcomes.take(model[order]).until(planned.entry).events)
-    return Schedule(cohort, planned, flags)
+    # A subject's own censoring time is only a draw, and the study's intervals already reflect it.
+    closing = np.full(len(end), end.max()) if censoring is None else planned.end
+    return Schedule(cohort, planned, flags, closing, recording)
+
+
+def _refuse_event_driven(design: Design) -> None:
+    for column, hazard in design.column_summary.event_driven.items():
+        if design.graph.is_recurrent[design.graph.kind_of(hazard)]:
+            advice = f"Write count({hazard}) in its place, as in C(minimum(count({hazard}), 3))."
+        else:
+            advice = (
+                f"Leave it out, and give the new state hazards of its own, with after={hazard!r}."
+            )
+        raise SpecificationError(
+            f"Column {column!r} changes with the events of {hazard!r}, so it records what happened "
+            f"to the real subjects, and cannot follow simulated ones. {advice}"
+        )
 
 
 def _copies(bounds: Ints, model: Ints) -> tuple[Ints, Ints]:
@@ -118,48 +138,58 @@ def _copies(bounds: Ints, model: Ints) -> tuple[Ints, Ints]:
     return owner, bounds[model][owner] + step
 
 
-def _censoring(outcomes: Outcomes, model: Ints, given: Any, rng: np.random.Generator) -> Floats:
+def _read_censoring(given: Any, size: int, rng: np.random.Generator) -> Floats:
     if isinstance(given, tuple) and len(given) == 2:
-        return rng.uniform(*given, len(model))
-    if given is not None:
-        if np.shape(given) not in ((), (len(model),)):
-            raise SpecificationError(
-                "`censoring` is a time, a (low, high) tuple, or a time for each subject."
-            )
-        return np.full(len(model), given, float)
-    # An event hid its subject's censoring time, so draw a later one from the Kaplan-Meier curve.
-    steps = product_limit(outcomes.end, (outcomes.cause < 0)[None].astype(float), outcomes.entry)
-    end = outcomes.end[model]
-    level = steps.survival[np.searchsorted(steps.times, end)] * rng.random(len(model))
-    drawn = steps.times[
-        np.minimum(np.searchsorted(-steps.survival[1:], -level), len(steps.times) - 1)
-    ]
-    return np.where(outcomes.cause[model] < 0, end, np.maximum(drawn, end))
-
-
-def _usual_visits(
-    visits: Timeline, ended: Floats, model: Ints, until: Floats, rng: np.random.Generator
-) -> tuple[Ints, Floats, Ints]:
-    """Keep each model's visits, and go on past its follow-up with gaps drawn from the study's.
-
-    Return each visit's subject and time, and the row that it copies.
-    """
-    last = visits.bounds[model + 1] - 1
-    owner, rows = _copies(visits.bounds, model)
-    gaps = np.diff(visits.time)[np.diff(visits.subject) == 0]
-    gaps, parts = gaps[gaps > 0], [(owner, visits.time[rows], rows)]
-    going = np.flatnonzero(
-        (until > ended[model]) & (last >= visits.bounds[model]) & bool(len(gaps))
-    )
-    now = visits.time[last[going]]
-    if len(going):
-        check_count(
-            "The number of visits", int((until[going] - now).sum() / gaps.mean()), 0, MAX_VISITS
+        return rng.uniform(*given, size)
+    if np.shape(given) not in ((), (size,)):
+        raise SpecificationError(
+            "`censoring` is a time, a (low, high) tuple, or a time for each subject."
         )
-    while len(going):
-        now = now + rng.choice(gaps, len(going))
-        going, now = going[now <= until[going]], now[now <= until[going]]
-        is_new = now > ended[model[going]]
-        parts.append((going[is_new], now[is_new], last[going[is_new]]))
-    owner, time, rows = map(np.concatenate, zip(*parts, strict=True))
-    return owner, time, rows
+    return np.full(size, given, float)
+
+
+def _planned_rows(records: Records, recording: Recording) -> tuple[Bools, dict[str, Bools]]:
+    """Mark the study's visits that owe nothing to an event, and each marker's values among them."""
+    visits, is_added = records.cohort.history
+    is_shown = ~is_added & ~is_late(visits.time, recording.visits_until[visits.subject])
+    measured, is_brought = {}, np.zeros(len(is_shown), bool)
+    for name, marker in records.design.markers.items():
+        has_value = visits.frame[marker.response.columns].notna().all(axis=1).to_numpy()
+        at_event = recording.attendance.is_brought(
+            name, records.outcomes, visits.subject, visits.time
+        )
+        measured[name] = is_shown & has_value & ~at_event
+        is_brought |= has_value & at_event
+    return is_shown & (~is_brought | np.any([*measured.values()], axis=0)), measured
+
+
+def _own_visits(records: Records, recording: Recording, is_planned: Bools, model: Ints) -> Visits:
+    """Give each new subject its model's planned visits, and any others that hold covariates."""
+    visits, end = records.cohort.history[0], records.outcomes.end
+    kept = is_planned.copy()
+    if covariates_in_visits(records.design, records.cohort):
+        kept |= visits.time <= recording.visits_until[visits.subject]
+        kept |= np.diff(visits.subject, prepend=-1) != 0
+    owner, rows = _copies(visits.bounds, model)
+    time = np.where(is_planned, np.minimum(visits.time, end[visits.subject]), visits.time)
+    return Visits(owner[kept[rows]], time[rows[kept[rows]]], rows[kept[rows]])
+
+
+def _with_later_rows(
+    records: Records, frame: pd.DataFrame, model: Ints, own: Visits, later: Visits
+) -> pd.DataFrame:
+    """Return the rows of the `own` visits, and then of the `later` ones.
+
+    Those keep the subject's last covariates. The donor's row fills any cell that is still empty.
+    """
+    visits = records.cohort.history[0]
+    used = {col.find(name, frame.columns) for name in records.design.columns}
+    frame = frame[[name for name in frame if name in used]]
+    rows = frame.take(later.row).reset_index(drop=True)
+    if len(rows):
+        source = model[later.subject]
+        has_own = np.diff(visits.bounds)[source] > 0
+        last = np.where(has_own, visits.rows_at(source, later.time, False), later.row)
+        held = frame.groupby(visits.subject).ffill().take(last).reset_index(drop=True)
+        rows = held.mask(held.isna(), rows)
+    return pd.concat([frame.take(own.row), rows], ignore_index=True)

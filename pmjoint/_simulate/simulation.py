@@ -11,14 +11,16 @@ from .._inference.bound import BoundModel
 from .._model.design import Design
 from .._model.records import Records
 from .._model.rows import Rows, factors, for_units, total
-from .._ragged import sort_keys
+from .._ragged import sort_keys, split_keys
 from .._threads import split
 from .._typing import Floats, Ints, Seed
 from . import schedule
 from .events import EventSimulator
-from .recording import Recording
+from .recording import Planned
+from .rounding import NEAREST
 from .schedule import Schedule
 from .tables import Measured, to_study
+from .times import is_among, tolerance
 
 MAX_EVENTS = 2000  # of one subject
 _TIME_NODES = 40
@@ -29,6 +31,7 @@ _ENTRY_TRIES = 300
 class Simulated(NamedTuple):
     outcomes: Outcomes  # numbered within the run
     values: dict[str, Measured]
+    values_until: Floats  # by subject
     is_cut: bool  # some subject had the most events allowed
 
 
@@ -39,7 +42,7 @@ class Simulator:
         self._design = design = records.design
         self._cohort, self._first = cohort, first = design.labelled(plan.cohort), run.start
         planned, subjects = Records(design, cohort, plan.outcomes, {}), np.array(run)
-        self._censoring, self._entry = plan.outcomes.end[subjects], plan.outcomes.entry[subjects]
+        censoring, self._entry = plan.outcomes.end[subjects], plan.outcomes.entry[subjects]
         before, self._before = planned.before_entry(subjects), []
         for own in planned.classes:
             rows = own.event_rows(before, _TIME_NODES) if len(before.subject) else []
@@ -48,25 +51,23 @@ class Simulator:
                 [r.take(slice(None), before.subject[r.unit] - first) for r in exposures]
             )
         self._events = [EventSimulator(own, subjects) for own in planned.classes]
-        self._cohorts, self._recording = (
-            [own.cohort for own in planned.classes],
-            Recording.of(records),
-        )
+        self._cohorts = [own.cohort for own in planned.classes]
+        self._recording, self._within = plan.recording, tolerance(plan.outcomes)
         self._all_entries = plan.outcomes.entry
-        # The kind of event that sets a marker's visits, after those that are planned up to entry.
-        hazards = design.specification.hazards
-        self._visit_kinds = {
-            h.visits: design.graph.kind_of(k) for k, h in hazards.items() if h.visits
-        }
+        # A hazard of visits gives all of its marker's, after those that are planned up to entry.
+        by_hazard = {spec.visits for spec in design.specification.hazards.values()}
         visit = np.arange(*cohort.visits.bounds[[run.start, run.stop]])
         owner, time = cohort.visits.subject[visit], cohort.visits.time[visit]
         self._planned, self._rows = {}, {}
+        has_value = np.full(len(visit), not design.markers)
         for name in design.markers:
-            until = self._entry if name in self._visit_kinds else self._censoring
+            until = self._entry if name in by_hazard else censoring
             chosen = plan.measured[name][visit] & (time <= until[owner - first])
             self._planned[name] = Measured(owner[chosen], time[chosen], visit[chosen], time[chosen])
             self._rows[name] = self._marker_rows(name, self._planned[name])
-        self._visits = sort_keys(owner - first, time)
+            has_value |= chosen
+        keys = sort_keys(owner - first, time)
+        self._follow_up = Planned(keys, keys[has_value], censoring, plan.closing[subjects])
 
     def _marker_rows(
         self, name: str, at: Measured
@@ -117,28 +118,26 @@ class Simulator:
                 break
         return classes, effects
 
-    def _with_visits(self, name: str, events: Events) -> Measured:
-        """Add a marker's simulated visits to its planned ones."""
-        is_own = (events.kind == self._visit_kinds[name]) & (
-            events.time > self._entry[events.subject]
-        )
-        subject, time, visits = (
-            events.subject[is_own] + self._first,
-            events.time[is_own],
-            self._cohort.visits,
-        )
+    def _with_values_at(self, name: str, events: Events) -> Measured:
+        """Add values at these events to a marker's planned ones."""
+        planned, visits = self._planned[name], self._cohort.visits
+        subject, time = split_keys(np.unique(sort_keys(events.subject + self._first, events.time)))
+        is_new = ~is_among(sort_keys(planned.subject, planned.time), subject, time, self._within)
+        subject, time = subject[is_new], time[is_new]
         visit = np.minimum(visits.rows_at(subject, time, False), len(visits.time) - 1)
-        both = [
-            np.r_[a, b]
-            for a, b in zip(self._planned[name], (subject, time, visit, time), strict=True)
-        ]
+        both = [np.r_[a, b] for a, b in zip(planned, (subject, time, visit, time), strict=True)]
         order = np.argsort(sort_keys(*both[:2]))
         return Measured(*(column[order] for column in both))
 
-    def draw(self, params: Floats, rng: np.random.Generator, most: int = MAX_EVENTS) -> Simulated:
+    def draw(
+        self,
+        params: Floats,
+        rng: np.random.Generator,
+        most: int = MAX_EVENTS,
+        rounding: float = NEAREST,
+    ) -> Simulated:
         """Simulate the run once. A subject is censored on having had the `most` events."""
         values: dict[str, Measured] = {}
-        visits = self._visits
         with np.errstate(over="ignore", invalid="ignore"):
             classes, effects = self._effects(params, rng)
             # Everyone has a history in each class, and keeps that of their own.
@@ -150,10 +149,16 @@ class Simulator:
                 outcomes = Outcomes.join(list(every)).take(
                     classes * len(classes) + np.arange(len(classes))
                 )
+            outcomes, until = self._recording.apply(outcomes, self._follow_up, rounding, rng)
+            events = outcomes.events
+            events = events.where(events.time > self._entry[events.subject])
+            # One number for each event, so that the markers that it brings tend to come together.
+            level = rng.random(len(events.time))
             for name, marker in self._design.markers.items():
                 at, (rows, trials, offset, gaps) = self._planned[name], self._rows[name]
-                if name in self._visit_kinds:
-                    at = self._with_visits(name, outcomes.events)
+                brought = events.where(level < self._recording.attendance.brings[name][events.kind])
+                if len(brought.time):
+                    at = self._with_values_at(name, brought)
                     rows, trials, offset, gaps = self._marker_rows(name, at)
                 unit = at.subject - self._first
                 every_u = np.array(
@@ -161,14 +166,12 @@ class Simulator:
                 )
                 u, *second = every_u[classes[unit], :, np.arange(len(unit))].T
                 at = at._replace(y=marker.draw(rng, params, trials, gaps, u + offset, *second))
-                values[name] = Measured._make(x[at.time <= outcomes.end[unit]] for x in at)
-        if self._design.hidden and values:
-            # A state is seen with a marker's value.
-            keys = [sort_keys(at.subject - self._first, at.time) for at in values.values()]
-            visits = np.unique(np.concatenate(keys))
-        return Simulated(
-            self._recording.apply(outcomes, visits, self._censoring, rng), values, is_cut
-        )
+                kept = at.time <= until[unit]
+                if len(brought.time):
+                    keys = sort_keys(brought.subject, brought.time)
+                    kept |= is_among(keys, unit, at.time, self._within)
+                values[name] = Measured._make(column[kept] for column in at)
+        return Simulated(outcomes, values, until, is_cut)
 
 
 def runs(design: Design, plan: Schedule) -> list[range]:
@@ -180,7 +183,7 @@ def simulate(
     model: BoundModel, params: Floats, subjects: Any, visits: Any, censoring: Any, seed: Seed
 ) -> StudyData:
     rng, records, design = np.random.default_rng(seed), model.records, model.design
-    plan = schedule.plan(design, model.study, records.outcomes, rng, subjects, visits, censoring)
+    plan = schedule.plan(records, model.study, rng, subjects, visits, censoring)
     parts = []
     for run in runs(design, plan):
         parts.append(Simulator(records, plan, run).draw(params, rng))
@@ -197,4 +200,5 @@ def simulate(
         )
         for name in design.markers
     }
-    return to_study(design, plan.cohort, outcomes, values)
+    until = np.concatenate([part.values_until for part in parts])
+    return to_study(design, plan.cohort, outcomes, values, until)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from .._data import columns as col
 from .._data.cohort import Cohort
 from .._data.names import Names
 from .._data.outcomes import Outcomes
@@ -14,7 +15,7 @@ from .._errors import SpecificationError
 from .._formula.language import invert
 from .._model.design import Design
 from .._model.marker import MarkerModel
-from .._ragged import sort_keys
+from .._ragged import sort_keys, split_keys
 from .._typing import Floats, Ints
 
 
@@ -27,8 +28,20 @@ class Measured(NamedTuple):
     y: Floats
 
 
+def covariates_in_visits(design: Design, cohort: Cohort) -> bool:
+    """Say if the model reads anything from the visits table but the markers' values."""
+    responses = {c for marker in design.markers.values() for c in marker.response.columns}
+    columns = cohort.visits.frame.columns
+    used = design.columns - cohort.names.columns - responses
+    return any(col.find(name, columns) is not None for name in used)
+
+
 def to_study(
-    design: Design, cohort: Cohort, outcomes: Outcomes, values: dict[str, Measured]
+    design: Design,
+    cohort: Cohort,
+    outcomes: Outcomes,
+    values: dict[str, Measured],
+    values_until: Floats,
 ) -> StudyData:
     names = cohort.names
     if not names.censored:
@@ -37,38 +50,45 @@ def to_study(
         names = replace(names, resume="resume")
     labels = [statuses[0] if statuses else None for statuses in design.graph.statuses]
     status = np.array([*labels, (*names.unknown, None)[0], names.censored[0]], object)
-    visits = _visits(design, cohort, outcomes.end, values)
+    visits = _visits(design, cohort, outcomes.end, values, values_until)
     subjects = _subjects(design, cohort, names, outcomes, status)
     return StudyData(visits, subjects, names, _events(design, cohort, names, outcomes, status))
 
 
 def _visits(
-    design: Design, cohort: Cohort, end: Floats, values: dict[str, Measured]
+    design: Design, cohort: Cohort, end: Floats, values: dict[str, Measured], values_until: Floats
 ) -> pd.DataFrame:
     names, planned = cohort.names, cohort.visits
     targets = [c for marker in design.markers.values() for c in marker.response.columns]
     if len(set(targets)) != len(design.markers) or len(targets) != len(design.markers):
         raise SpecificationError("To simulate, each marker's response must be a column of its own.")
-    # A value at a time that was not planned gets a copy of a planned row.
-    source, owner, time, rows = np.arange(len(planned.time)), planned.subject, planned.time, {}
-    for name, at in values.items():
-        is_new = (at.time != planned.time[at.visit]) | (at.subject != planned.subject[at.visit])
-        rows[name] = np.where(is_new, len(source) + np.cumsum(is_new) - 1, at.visit)
-        source, owner, time = (
-            np.r_[a, b[is_new]]
-            for a, b in ((source, at.visit), (owner, at.subject), (time, at.time))
-        )
+    # Values at a time that was not planned share a copy of a planned row.
+    is_new = {
+        name: (at.time != planned.time[at.visit]) | (at.subject != planned.subject[at.visit])
+        for name, at in values.items()
+    }
+    keys = {name: sort_keys(at.subject, at.time) for name, at in values.items()}
+    new, first = np.unique(
+        np.concatenate([np.empty(0, complex), *(keys[k][is_new[k]] for k in values)]), True
+    )
+    copied = np.concatenate([np.empty(0, np.intp), *(values[k].visit[is_new[k]] for k in values)])
+    source = np.r_[np.arange(len(planned.time)), copied[first]]
+    owner, time = split_keys(np.r_[sort_keys(planned.subject, planned.time), new])
     frame = planned.frame.take(source).reset_index(drop=True)
     frame[names.id], frame[names.time] = cohort.ids[owner], np.minimum(time, end[owner])
     for (name, marker), target in zip(design.markers.items(), targets, strict=True):
         at = values[name]
-        frame[target] = pd.Series(_raw(marker, at.y, *marker.limits(cohort, at.visit)), rows[name])
-    kept = time <= end[owner]
-    if design.columns & set(frame) - {names.id, names.time, *targets}:
+        own = np.where(is_new[name], len(planned.time) + np.searchsorted(new, keys[name]), at.visit)
+        frame[target] = pd.Series(_raw(marker, at.y, *marker.limits(cohort, at.visit)), own)
+    has_value = frame[targets].notna().any(axis=1).to_numpy()
+    if covariates_in_visits(design, cohort):
+        kept = time <= end[owner]
         # A subject with covariates in the visits needs one row, however early the event.
         kept[: len(planned.time)] |= np.diff(planned.subject, prepend=-1) != 0
     elif any(spec.visits for spec in design.specification.hazards.values()):
-        kept &= frame[targets].notna().any(axis=1).to_numpy()
+        kept = has_value
+    else:
+        kept = has_value | (time <= values_until[owner])
     return frame[kept]
 
 
