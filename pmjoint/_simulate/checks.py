@@ -11,7 +11,7 @@ import pandas as pd
 
 from .._data.outcomes import Events, Outcomes
 from .._model.graph import Graph
-from .._ragged import sort_keys, split_keys
+from .._ragged import ragged, sort_keys, split_keys
 from .._typing import Floats, Ints
 from .intervals import RoughHazard
 from .times import Keys, around, counts_from_entry, in_turn, is_among, tolerance
@@ -19,7 +19,8 @@ from .times import Keys, around, counts_from_entry, in_turn, is_among, tolerance
 _NEARLY_ALL = 0.9  # leaves room for slips in a table
 _WIDER = 1.5  # halfway between a check at every visit and one at every second
 _MOST_INTERVALS = 1000  # it bounds the table of chances, which grows with their square
-_NEIGHBOURS = 5  # on each side
+_MOST_DONORS = 2000  # of a last check; it bounds the work of weighting them in each simulation
+_FEWEST_NEIGHBOURS, _SIMULATED_NEIGHBOURS = 5, 15  # on each side
 
 
 def are_visits(visits: Keys, found: Events, outcomes: Outcomes) -> bool:
@@ -72,6 +73,9 @@ class CheckIntervals(NamedTuple):
         )
         chance = hazard.survival(entry, found.after) - hazard.survival(entry, found.time)
         pairs = np.c_[found.after, found.time] - from_entry * entry[:, None]
+        is_first = found.after <= entry + within
+        if not from_entry and np.ptp(entry) > 0 and not is_first.all():
+            pairs[is_first, 0] = _starts_before_entry(pairs[is_first], pairs[~is_first])
         # Subtracting the entries leaves noise in the last digits, which would hide the ties.
         _, first, same = np.unique(np.round(pairs / within), True, True, axis=0)
         weight = np.bincount(same.ravel(), 1 / np.maximum(chance, 1e-12))
@@ -115,6 +119,13 @@ class CheckIntervals(NamedTuple):
         return np.unique(np.concatenate(checks))
 
 
+def _starts_before_entry(cut: Floats, whole: Floats) -> Floats:
+    """Widen intervals that a late entry cut short, to the whole one that ends nearest to each."""
+    start, stop = whole[np.argsort(whole[:, 1])].T
+    nearest = np.searchsorted((stop[:-1] + stop[1:]) / 2, cut[:, 1])
+    return np.minimum(cut[:, 0], cut[:, 1] - (stop - start)[nearest])
+
+
 class LastChecks(NamedTuple):
     """Draws a subject's last check, as `last_seen=` gives it.
 
@@ -128,7 +139,8 @@ class LastChecks(NamedTuple):
     stops: Ints  # the kinds of event after which nobody is checked
     ends: Keys  # by donor: whether it had an event, and when its follow-up ended
     lags: Floats  # from its last check to the last known one before its end; NaN if seen at the end
-    totals: Floats  # the cumulative weights of the donors
+    unseen: Floats  # the time from its last check to its end
+    weights: Floats
 
     @classmethod
     def learn(
@@ -145,8 +157,7 @@ class LastChecks(NamedTuple):
         origin = from_entry * entry
         known = np.union1d(0, checks - origin[subject])
 
-        # Where checks stop once nothing is left to find, only those who got no further show their
-        # last check. A later check would more often have found something, so it weighs more.
+        # Checks may stop once nothing is left to find. Then only the other subjects are donors.
         can_hide = graph.reachable()[1:, 1 + np.array(hidden)].any(axis=1)
         stops = np.flatnonzero(graph.changes_state[:-1] & ~graph.is_absorbing[:-1] & ~can_hide)
         done = events.where(np.isin(events.kind, stops))
@@ -155,8 +166,6 @@ class LastChecks(NamedTuple):
         weight = np.where(at_end, max(1 - watched / max(at_end.mean(), 1e-9), 1e-9), 1.0)
         is_donor = np.ones(len(end), bool)
         if goes_on.sum() <= (1 - _NEARLY_ALL) * len(goes_on) and len(goes_on) < len(end):
-            hazard = RoughHazard.until_first(outcomes, np.isin(events.kind, stops), outcomes.seen)
-            weight /= hazard.survival(entry, outcomes.seen)
             is_donor[done.subject] = False
         else:
             stops = stops[:0]
@@ -164,23 +173,53 @@ class LastChecks(NamedTuple):
         lags = known[np.searchsorted(known, end - origin + within) - 1] - (outcomes.seen - origin)
         ends = sort_keys(1 * (outcomes.cause >= 0), end - origin)
         order = np.flatnonzero(is_donor)[np.argsort(ends[is_donor])]
-        lags, totals = np.where(at_end, np.nan, lags)[order], np.r_[0, np.cumsum(weight[order])]
-        return cls(from_entry, within, known, stops, ends[order], lags, totals)
+        order = order[:: -(-len(order) // _MOST_DONORS)]
+        donors = ends, np.where(at_end, np.nan, lags), end - outcomes.seen, weight
+        return cls(from_entry, within, known, stops, *(column[order] for column in donors))
+
+    def _chance_of_being_donor(self, true: Outcomes, ends: Keys) -> Floats:
+        """Estimate the chance that each donor's last check would find nothing that stops them.
+
+        That favours donors whose last check was early. It is counted among the simulated subjects
+        whose follow-up ended most like the donor's, since their true times are known.
+        """
+        done = true.events.where(np.isin(true.events.kind, self.stops))
+        time_since = np.full(len(ends), -np.inf)
+        np.maximum.at(time_since, done.subject, true.end[done.subject] - done.time)
+        order = np.argsort(ends)
+        low, high = _neighbours(ends[order], self.ends, _SIMULATED_NEIGHBOURS, self.within)
+        count = np.minimum(high - low, 2 * _SIMULATED_NEIGHBOURS)
+        donor, step = ragged(count)
+        others = order[low[donor] + step * (high - low)[donor] // count[donor]]
+        # Counting the donor itself makes the inverse of this share nearly unbiased.
+        return (1 + np.bincount(donor, time_since[others] < self.unseen[donor])) / (1 + count)
 
     def draw(self, true: Outcomes, rng: np.random.Generator) -> Floats:
         origin = self.from_entry * true.entry
-        end, groups = true.end - origin, self.ends.real
-        group = np.clip(1 * (true.cause >= 0), groups[0], groups[-1])
-        low = np.searchsorted(self.ends, sort_keys(group, end - self.within))
-        high = np.searchsorted(self.ends, sort_keys(group, end + self.within))
-        more = np.maximum(_NEIGHBOURS - (high - low) // 2, 0)
-        low = np.maximum(low - more, np.searchsorted(groups, group))
-        high = np.minimum(high + more, np.searchsorted(groups, group, "right"))
-        level = rng.uniform(self.totals[low], self.totals[high])
-        lag = self.lags[np.clip(np.searchsorted(self.totals, level) - 1, low, high - 1)]
+        end, weights = true.end - origin, self.weights
+        ends = sort_keys(1 * (true.cause >= 0), end)
+        if len(self.stops):
+            weights = weights / self._chance_of_being_donor(true, ends)
+        totals = np.r_[0, np.cumsum(weights)]
+        each_side = max(int(np.sqrt(len(weights)) / 2), _FEWEST_NEIGHBOURS)
+        low, high = _neighbours(self.ends, ends, each_side, self.within)
+        level = rng.uniform(totals[low], totals[high])
+        lag = self.lags[np.clip(np.searchsorted(totals, level) - 1, low, high - 1)]
 
         # Going by the known checks keeps a schedule that all subjects share.
         latest = self.known[np.searchsorted(self.known, end + self.within) - 1]
         nearest = np.searchsorted((self.known[:-1] + self.known[1:]) / 2, latest - lag)
         seen = np.clip(origin + self.known[nearest], true.entry, true.end)
         return np.where(np.isnan(lag), true.end, seen)
+
+
+def _neighbours(ordered: Keys, keys: Keys, each_side: int, within: float) -> tuple[Ints, Ints]:
+    """Return the range of the `ordered` keys around each key, with all its ties, in its group."""
+    groups = split_keys(ordered)[0]
+    group, time = split_keys(keys)
+    group = np.clip(group, groups[0], groups[-1])
+    low = np.searchsorted(ordered, sort_keys(group, time - within))
+    high = np.searchsorted(ordered, sort_keys(group, time + within))
+    more = np.maximum(each_side - (high - low) // 2, 0)
+    first, last = np.searchsorted(groups, group), np.searchsorted(groups, group, "right")
+    return np.maximum(low - more, first), np.minimum(high + more, last)

@@ -23,6 +23,7 @@ class _GapTable(NamedTuple):
 
     times: Floats
     totals: Floats
+    log_scale: float  # taken out of the totals; an uncentred marker can make it hundreds
 
     def look_up(self, stratum: Ints, values: Floats, inverse: bool = False) -> Floats:
         found = np.empty(values.shape)
@@ -87,8 +88,9 @@ class EventSimulator:
         widths = longest * _GAP_POWER * middles ** (_GAP_POWER - 1) * np.diff(roots)
         rows = cause.baseline_rows(longest * middles**_GAP_POWER)
         log_rates = rows.predictor(factors(params), np.empty(0)).reshape(-1, len(middles))
-        totals = np.cumsum(np.exp(np.minimum(log_rates, 300)) * widths, axis=1)
-        return _GapTable(longest * roots**_GAP_POWER, np.pad(totals, ((0, 0), (1, 0))))
+        log_scale = float(log_rates.max())
+        totals = np.pad(np.cumsum(np.exp(log_rates - log_scale) * widths, axis=1), ((0, 0), (1, 0)))
+        return _GapTable(longest * roots**_GAP_POWER, totals, log_scale)
 
     def _next_times(
         self,
@@ -140,6 +142,8 @@ class EventSimulator:
         @lru_cache(_KEPT_COUNTS)
         def rates(k: int, counts: tuple[float, ...]) -> Floats:
             u = self._rows(k, counts).predictor(values, effects)
+            if (table := gaps[k]) is not None:
+                u = u + table.log_scale
             return self._by_subject(np.exp(np.minimum(u, 300)))
 
         for _ in range(most if sets else 0):

@@ -9,7 +9,7 @@ from matplotlib.collections import LineCollection
 from ..._data.study import StudyData
 from ..._model.measurement import read_expression
 from ..._typing import Floats
-from .axes import add_legend, as_text, binned, draw_band, make_grid, titled_panels
+from .axes import add_legend, as_text, binned, draw_band, log_ticks, make_grid, titled_panels
 
 _MOST_POINTS = 5000
 
@@ -99,6 +99,10 @@ def predictive(curves: pd.DataFrame, summary: pd.DataFrame, clock: str) -> Any:
             rows["time"], rows["observed"], ".-", color="C3" if flagged else "k", label="observed"
         )
         ax.set(xlabel=as_text(clock))
+        # An early peak would be squeezed against the axis.
+        if rows["time"].min() > 0 and rows["time"].median() < rows["time"].max() / 10:
+            ax.set_xscale("log")
+            log_ticks(ax.xaxis, ax.get_xlim())
         if flagged:
             ax.set_title(ax.get_title() + " (flagged)", color="C3", fontsize="medium")
     return add_legend(ax, 0.95)
