@@ -39,6 +39,7 @@ class Design:
     missing: float = 0.0
     stays: bool = False
     value_at_event: bool = False
+    switch: str | None = None  # x turns to 1 at a random visit, as "rows" or the "visits" record
 
 
 def schedule(rng, name, x):
@@ -95,7 +96,7 @@ def _subject(rng, design):
     """One subject's row, times of visits with their values, and rows of events."""
     x, line = rng.integers(2), (rng.normal(0, 0.8), rng.normal(0.1, 0.15))
     entry = rng.uniform(0, 3) * design.late_entry
-    origin = entry * design.from_entry
+    origin, x = entry * design.from_entry, 0 if design.switch else x
 
     def planned(name):
         times = origin + schedule(rng, name, x)
@@ -123,6 +124,9 @@ def _subject(rng, design):
     censoring = rounded(censoring)
 
     *others, (true_end, status, _) = _history(rng, design, entry, line, x)
+    switch = visits[min(rng.geometric(0.3), LENGTH + 1)] if design.switch else np.inf
+    if true_end > switch:
+        ((true_end, status, _),) = _history(rng, design, switch, line, 1)
     if true_end > censoring:
         true_end, status = censoring, "censored"
     end = true_end if status == "censored" else min(rounded(true_end), censoring)
@@ -157,7 +161,7 @@ def _subject(rng, design):
     y[1:][rng.random(len(y) - 1) < design.missing] = np.nan
     if status != "censored" and rng.random() < design.unknown:
         status = "unknown"
-    return row | {"end": end, "status": status}, times, y, events
+    return row | {"end": end, "status": status, "switch": switch}, times, y, events
 
 
 def recorded_study(design, size, seed):
@@ -169,6 +173,14 @@ def recorded_study(design, size, seed):
     events = pd.DataFrame([event | {"id": i} for i, own in enumerate(events) for event in own])
     names = {"id": "id", "time": "t", "follow_up": "end", "status": "status", "entry": "entry"}
     names |= {"censored": "censored", "unknown": "unknown"}
+    if design.switch == "visits":
+        visits["x"] = 1 * (visits["t"] >= subjects["switch"].to_numpy()[ids])
+        del subjects["x"]
+    elif design.switch == "rows":
+        later = subjects.query("switch < end").assign(x=1, start=subjects["switch"])
+        first = subjects.assign(start=0.0)
+        first.loc[later.index, "end"], first.loc[later.index, "status"] = later["start"], "censored"
+        subjects, names["start"] = pd.concat([first, later]), "start"
     if design.checks:
         names["event_after"] = "after"
     if design.history == "illness" and (design.checks not in (None, "visits") or design.missing):
@@ -239,4 +251,5 @@ DESIGNS = {
     "stays": Design("flares", stays=True),
     "stays in weeks": Design("flares", stays=True, unit=7 / 365.25),
     "a value at each flare": Design("flares", value_at_event=True),
+    **{f"a switch in the {table}": Design(switch=table) for table in ("visits", "rows")},
 }

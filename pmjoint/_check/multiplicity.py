@@ -23,14 +23,18 @@ def adjusted_p_values(curves: list[Floats]) -> Floats:
 
 
 def _furthest(values: Floats) -> Floats:
-    """Return how far each study's curve strays from the median curve, in units of the spread."""
+    """Return how far each study's curve strays from the median curve, in units of the spread.
+
+    The spread is a quantile of the distances, so that a few wild studies do not hide the rest.
+    """
     distance = np.abs(values - np.nanmedian(values, axis=0))
     scale = np.nanquantile(distance, 0.8, axis=0)
+    # Where most studies agree exactly, as before a rare cause's first event, that quantile is 0.
     scale = np.where(scale > 0, scale, np.nanmax(distance, axis=0))
     return np.nan_to_num(distance / np.where(scale > 0, scale, np.inf)).max(axis=1)
 
 
 def _comparable(distances: Floats) -> Floats:
-    logs = np.log(np.maximum(distances, 1e-3))
-    middle, high = np.quantile(logs, [0.5, 0.95])
-    return (logs - middle) / max(high - middle, 1e-3)
+    """Standardise the logs, or a heavy-tailed curve would set the bar for all the others."""
+    logs = np.log(np.maximum(distances, 0.1))
+    return (logs - logs.mean()) / max(logs.std(), 1e-9)

@@ -26,6 +26,8 @@ from .event_curves import EventCurves
 from .multiplicity import adjusted_p_values
 
 _LEVEL = 0.01
+# If a p is as low as `_DOUBT`, simulating goes on to this many studies, or subjects in all.
+_DOUBT, _STUDIES_IN_DOUBT, _SUBJECTS_IN_DOUBT = 0.1, 500, 2_000_000
 _BINS = 8
 _EVENTS_FACTOR = 3  # times the most that a subject of the study had, at which one is censored
 # The tables do not say which way their times were rounded, so the simulations take turns.
@@ -43,6 +45,7 @@ class PredictiveCheck:
         cause (its Aalen-Johansen incidence): the `observed` curve, and the `median`, `lower` and
         `upper` of 95% of the simulated ones. With recurrences or states, each hazard has its
         Nelson-Aalen cumulative hazard instead, and a recurrent one the sd of subjects' counts too.
+        Events in an interval are spread evenly over it.
     summary : DataFrame
         For each curve, `p`: the share of all the studies, the real one included, in which some
         curve strays as far as this one does. It allows for looking at every curve and time
@@ -121,9 +124,8 @@ class _MarkerBins(NamedTuple):
             y = self.scores[y.astype(np.intp)]
         return _sums(subject, time, y - self.centre, self.edges)
 
-    def curves(self, simulated: Floats) -> dict[str, _Curve]:
-        """`simulated` has each simulated study's sums."""
-        sums = np.concatenate([[self.observed], simulated])
+    def curves(self, sums: Floats) -> dict[str, _Curve]:
+        """`sums` has shape (studies, 4, bins)."""
         with np.errstate(invalid="ignore"):
             mean, change, square = (sums[:, 1:] / sums[:, :1]).swapaxes(0, 1)
         return {
@@ -142,44 +144,80 @@ def _sums(subject: Ints, time: Floats, y: Floats, edges: Floats) -> Floats:
     )
 
 
-class _Replicate(NamedTuple):
+class _Part(NamedTuple):
     """One simulation of a run of subjects."""
 
-    outcomes: Outcomes
     sums: dict[str, Floats]  # by marker
+    outcomes: Outcomes
+
+
+class _Study(NamedTuple):
+    """What the check keeps of a study."""
+
+    sums: dict[str, Floats]
+    events: dict[tuple[str, str], Floats]
 
 
 def check(model: BoundModel, draws: Floats, seed: Seed) -> PredictiveCheck:
-    """Simulate a study from each draw. Too few draws for a flag are each used several times."""
-    records, design, rng = model.records, model.design, np.random.default_rng(seed)
-    draws = draws[np.arange(max(len(draws), FEWEST_STUDIES)) % len(draws)]
+    """Simulate a study from each draw. Where more studies are needed, the draws are used again."""
+    records, rng = model.records, np.random.default_rng(seed)
     plan = schedule.plan(records, model.study, rng)
-    bins = {name: _MarkerBins.of(records, plan, name) for name in design.markers}
+    bins = {name: _MarkerBins.of(records, plan, name) for name in records.design.markers}
+    events, clock = EventCurves.of(records.design, records.outcomes), records.design.names.time
+
+    def simulate(count: int) -> list[_Study]:
+        return _simulate(records, plan, bins, events, draws[np.arange(count) % len(draws)], rng)
+
+    observed = _Study(
+        {k: own.observed for k, own in bins.items()}, events.compute(records.outcomes)
+    )
+    studies = simulate(max(len(draws), FEWEST_STUDIES))
+    result = _compare(_curves(bins, events, [observed, *studies]), clock)
+    # Among 100 studies, a single wild one would keep every curve from being flagged.
+    more = min(_STUDIES_IN_DOUBT, _SUBJECTS_IN_DOUBT // len(records.cohort)) - len(studies)
+    if result.summary["p"].min() > _DOUBT or more <= 0:
+        return result
+    return _compare(_curves(bins, events, [observed, *studies, *simulate(more)]), clock)
+
+
+def _simulate(
+    records: Records,
+    plan: Schedule,
+    bins: dict[str, _MarkerBins],
+    events: EventCurves,
+    draws: Floats,
+    rng: np.random.Generator,
+) -> list[_Study]:
     most = _EVENTS_FACTOR * int(np.bincount(records.outcomes.events.subject).max(initial=10))
 
-    def replicate(work: tuple[range, np.random.Generator]) -> list[_Replicate]:
+    def replicate(work: tuple[range, np.random.Generator]) -> list[_Part]:
         run, own_rng = work
         simulator, found = Simulator(records, plan, run), []
         for params, rounding in zip(draws, cycle(_ROUNDINGS)):
             simulated = simulator.draw(params, own_rng, most, rounding)
             sums = {name: bins[name].sums(*values) for name, values in simulated.values.items()}
-            found.append(_Replicate(simulated.outcomes, sums))
+            found.append(_Part(sums, simulated.outcomes))
         return found
 
-    every = runs(design, plan)
+    every, studies = runs(records.design, plan), []
     by_run = spread(replicate, zip(every, rng.spawn(len(every)), strict=True))
-    studies = list(zip(*by_run, strict=True))
-    curves: dict[tuple[str, str], _Curve] = {}
-    for name, own in bins.items():
-        sums = np.sum([[part.sums[name] for part in study] for study in studies], axis=1)
-        curves |= {(name, statistic): curve for statistic, curve in own.curves(sums).items()}
+    for parts in zip(*by_run, strict=True):
+        sums = {name: np.sum([part.sums[name] for part in parts], axis=0) for name in bins}
+        outcomes = Outcomes.join([part.outcomes for part in parts])
+        studies.append(_Study(sums, events.compute(outcomes)))
+    return studies
 
-    events = EventCurves.of(design, records.outcomes)
-    found = [events.compute(records.outcomes)]
-    found += [events.compute(Outcomes.join([part.outcomes for part in s])) for s in studies]
-    for key in found[0]:
-        curves[key] = _Curve(events.times[key[0]], np.array([each[key] for each in found]))
-    return _compare(curves, design.names.time)
+
+def _curves(
+    bins: dict[str, _MarkerBins], events: EventCurves, studies: list[_Study]
+) -> dict[tuple[str, str], _Curve]:
+    curves = {}
+    for name, own in bins.items():
+        for statistic, curve in own.curves(np.array([s.sums[name] for s in studies])).items():
+            curves[name, statistic] = curve
+    for key in studies[0].events:
+        curves[key] = _Curve(events.times[key[0]], np.array([s.events[key] for s in studies]))
+    return curves
 
 
 def _steadied(statistic: str, values: Floats) -> Floats:

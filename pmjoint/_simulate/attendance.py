@@ -101,8 +101,9 @@ class Attendance(NamedTuple):
 
     def values_until(self, events: Events, true_time: Floats, recorded: Outcomes) -> Floats:
         """Return the time after which each subject has no values, given its recorded `events`."""
-        options = [np.minimum(true_time, events.time), events.after, events.time, np.inf]
-        stop, until = np.choose(self.stops[events.kind], options), recorded.end.copy()
+        never = np.full(len(true_time), np.inf)
+        options = np.array([np.minimum(true_time, events.time), events.after, events.time, never])
+        stop, until = options[self.stops[events.kind], np.arange(len(never))], recorded.end.copy()
         is_new = events.time > recorded.entry[events.subject]
         np.minimum.at(until, events.subject[is_new], stop[is_new])
         return np.maximum(until, recorded.entry)

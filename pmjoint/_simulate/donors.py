@@ -6,17 +6,18 @@ times drawn in this way follow their Kaplan-Meier curve.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 from scipy.sparse.linalg import lsqr
 
+from .._data.cohort import Covariate
 from .._data.incidence import product_limit
 from .._errors import check_count
 from .._model.records import Records
-from .._ragged import ragged, sort_keys
+from .._ragged import ragged, sort_keys, unit_rows
 from .._typing import Bools, Floats, Ints
 from .recording import Recording
 from .times import count_until, counts_from_entry, tolerance
@@ -24,13 +25,21 @@ from .times import count_until, counts_from_entry, tolerance
 MAX_VISITS = 100_000_000
 _CANDIDATES = 12  # drawn at random, of whom the closest is the donor
 _SCORE_WEIGHT = 3  # a censoring hazard 40% higher is as far off as a last visit one gap earlier
+_RANK_WEIGHT = 10  # so that the other level of a binary covariate outweighs all else
 _RIDGE = 3.0  # as if each level of a factor had nine more subjects, with no effect
 
 
-class Visits(NamedTuple):
+class Copies(NamedTuple):
+    """Rows of the study's visits, or of its (start, stop] table, that new subjects get."""
+
     subject: Ints  # among the new subjects
     time: Floats
-    row: Ints  # of the study's visits: the one that says which markers are measured
+    row: Ints
+
+    @classmethod
+    def join(cls, parts: list[Self]) -> Self:
+        none = np.empty(0, np.intp), np.empty(0), np.empty(0, np.intp)
+        return cls(*map(np.concatenate, zip(none, *parts, strict=True)))
 
 
 class HotDeck:
@@ -67,7 +76,16 @@ class HotDeck:
         self._last, self._count = self._past(model, self._reached)
         latest = count_until(self._keys, model, self._reached + self._within) - 1
         self._last_row = np.r_[self._rows, 0][latest]
-        self._added = [Visits(np.empty(0, np.intp), np.empty(0), np.empty(0, np.intp))]
+        self._added: list[Copies] = []
+        self._periods: list[Copies] = []
+
+        # Covariates that change are matched too, by rank, with those of the latest donor.
+        self._changing = [
+            (each.timeline, _ranks(each.values))
+            for each in _covariates(records)
+            if len(each.changes)
+        ]
+        self._current = self._covariates_at(model, recording.uncensored_until[model])
 
     def censoring(self) -> Floats:
         """Return each new subject's time of censoring: its model's, if that had no event."""
@@ -86,27 +104,38 @@ class HotDeck:
             is_beyond = time[going] + self._within >= followed.max()
             time[going[is_beyond]] = (outcomes.end - origin).max()
             going = going[~is_beyond]
-            donor = self._choose(going, time[going], starts, followed, with_visits)
+            donor = self._choose(going, time[going], starts, followed, origin, with_visits)
+            self._borrow_periods(going, donor, time[going], origin)
             if with_visits:
                 self._borrow(going, donor)
             time[going] = ends[donor]
             going = going[~is_censored[donor]]
         return np.where(is_censored[model], outcomes.end[model], origin[model] + time)
 
-    def later_visits(self, end: Floats) -> Visits:
+    def later_visits(self, end: Floats) -> Copies:
         """Return the visits from where each model's own stop, until `end`."""
         origin = self._origin[self._model]
         starts = self._records.outcomes.entry - self._origin
         target = np.minimum(end - origin, self._known.max()) - self._within
         while len(going := np.flatnonzero(self._reached < target)):
-            self._borrow(
-                going, self._choose(going, self._reached[going], starts, self._known, True)
+            donor = self._choose(
+                going, self._reached[going], starts, self._known, self._origin, True
             )
+            self._borrow(going, donor)
         self._added += self._beyond_the_study(end - origin)
-        subject, time, row = map(np.concatenate, zip(*self._added, strict=True))
+        subject, time, row = Copies.join(self._added)
         time += origin[subject]
         kept = time <= end[subject] + self._within
-        return Visits(subject[kept], np.minimum(time, end[subject])[kept], row[kept])
+        return Copies(subject[kept], np.minimum(time, end[subject])[kept], row[kept])
+
+    def later_periods(self) -> Copies:
+        """Return the (start, stop] rows of the donors who gave the `censoring`."""
+        return Copies.join(self._periods)
+
+    def _covariates_at(self, subject: Ints, time: Floats) -> Floats:
+        """Return the ranks of these real subjects' changing covariates, shape (any, subjects)."""
+        ranks = [each[table.rows_at(subject, time, False)] for table, each in self._changing]
+        return np.reshape(ranks, (len(ranks), len(subject)))
 
     def _past(self, subject: Ints, time: Floats) -> tuple[Floats, Ints]:
         """Return the time of these real subjects' last visits until `time`, and their number."""
@@ -117,9 +146,18 @@ class HotDeck:
         return last, count
 
     def _choose(
-        self, who: Ints, time: Floats, starts: Floats, stops: Floats, by_visits: bool
+        self,
+        who: Ints,
+        time: Floats,
+        starts: Floats,
+        stops: Floats,
+        origin: Floats,
+        by_visits: bool,
     ) -> Ints:
-        """Choose a donor for each new subject, among those whose (start, stop] holds its time."""
+        """Choose a donor for each new subject, among those whose (start, stop] holds its time.
+
+        All these times count from each subject's `origin`.
+        """
         order = np.argsort(stops, kind="stable")
         first = np.searchsorted(stops[order], time + self._within, "right")
         first = np.minimum(first, len(order) - 1)
@@ -128,6 +166,8 @@ class HotDeck:
         for _ in range(_CANDIDATES):
             other = order[self._rng.integers(first, len(order))]
             distance = _SCORE_WEIGHT * np.abs(self._score[other] - self._score[self._model[who]])
+            apart = self._covariates_at(other, origin[other] + time) - self._current[:, who]
+            distance += _RANK_WEIGHT * np.abs(apart).sum(axis=0)
             # One who entered later is a last resort.
             distance += 1e6 * (starts[other] > time + self._within)
             if by_visits:
@@ -135,7 +175,18 @@ class HotDeck:
                 distance += np.abs(last - self._last[who]) / usual_gap
                 distance += np.abs(count - self._count[who]) / np.sqrt(1 + self._count[who])
             donor, least = np.where(distance < least, other, donor), np.minimum(distance, least)
+        self._current[:, who] = self._covariates_at(donor, origin[donor] + stops[donor])
         return donor
+
+    def _borrow_periods(self, who: Ints, donor: Ints, time: Floats, origin: Floats) -> None:
+        periods, model = self._records.cohort.subjects, self._model[who]
+        taker, row = unit_rows(periods.subject, donor)
+        since = periods.time[row] - origin[donor[taker]]
+        start = origin[model[taker]] + since
+        is_later = (since > time[taker]) & (row > periods.bounds[donor[taker]])
+        is_later &= periods.time[row] <= self._recording.uncensored_until[donor[taker]]
+        is_later &= start > periods.time[periods.bounds[model[taker] + 1] - 1]
+        self._periods.append(Copies(who[taker][is_later], start[is_later], row[is_later]))
 
     def _borrow(self, who: Ints, donor: Ints) -> None:
         """Give each new subject its donor's further visits."""
@@ -144,13 +195,13 @@ class HotDeck:
         counts = np.maximum(high - low, 0)
         taker, step = ragged(counts)
         at = low[taker] + step
-        self._added.append(Visits(who[taker], self._keys.imag[at], self._rows[at]))
+        self._added.append(Copies(who[taker], self._keys.imag[at], self._rows[at]))
         self._last[who[counts > 0]] = self._keys.imag[high[counts > 0] - 1]
         self._last_row[who[counts > 0]] = self._rows[high[counts > 0] - 1]
         self._count[who] += counts
         self._reached[who] = np.maximum(self._reached[who], self._known[donor])
 
-    def _beyond_the_study(self, end: Floats) -> Iterator[Visits]:
+    def _beyond_the_study(self, end: Floats) -> Iterator[Copies]:
         """Go on past the longest follow-up, where there is no donor, at the study's usual gaps."""
         is_left = (self._reached + self._within < end) & (self._count > 0)
         going = np.flatnonzero(is_left & bool(len(self._gaps)))
@@ -163,7 +214,19 @@ class HotDeck:
             is_followed = now <= end[going] + self._within
             going, now = going[is_followed], now[is_followed]
             is_new = now > self._reached[going] + self._within
-            yield Visits(going[is_new], now[is_new], self._last_row[going[is_new]])
+            yield Copies(going[is_new], now[is_new], self._last_row[going[is_new]])
+
+
+def _covariates(records: Records) -> list[Covariate]:
+    formulas = records.design.predictors
+    levels = {name: each for f in formulas for name, each in f.state["levels"].items()}
+    return [records.cohort.covariate(name, each) for name, each in levels.items()]
+
+
+def _ranks(values: Any) -> Floats:
+    """Return ranks in (0, 1], which are safe from outliers and from infinite times."""
+    numbers = values.codes if isinstance(values, pd.Categorical) else values
+    return pd.Series(numbers).rank(pct=True).to_numpy()
 
 
 def _censoring_score(records: Records, start: Floats, end: Floats) -> Floats:
@@ -176,20 +239,15 @@ def _censoring_score(records: Records, start: Floats, end: Floats) -> Floats:
     is_censored, everyone = records.outcomes.cause < 0, np.arange(len(end))
     if not is_censored.any():
         return np.zeros(len(end))
-    steps = product_limit(end, 1.0 * is_censored[None], start)
+    steps = product_limit(end, is_censored[None].astype(float), start)
     residual = is_censored - (steps.cumulative_hazard(end) - steps.cumulative_hazard(start))[0]
-    levels = {name: each for f in design.predictors for name, each in f.state["levels"].items()}
     columns = [entry, *(pd.Categorical(cohort.group(group.column)) for group in design.groups)]
-    for name, each in levels.items():
-        columns.append(cohort.values_at(cohort.covariate(name, each), everyone, entry, False))
+    columns += [cohort.values_at(each, everyone, entry, False) for each in _covariates(records)]
     blocks = []
     for values in columns:
         if isinstance(values, pd.Categorical):
             blocks.append(sparse.csr_array((np.ones(len(end)), (everyone, values.codes))))
         else:
-            # Ranks are safe from outliers, and from the infinite time of a switch that never came.
-            blocks.append(
-                sparse.csr_array(pd.Series(values).rank(pct=True).to_numpy()[:, None] - 0.5)
-            )
+            blocks.append(sparse.csr_array(_ranks(values)[:, None] - 0.5))
     x = sparse.hstack(blocks)
     return x @ lsqr(x, residual, damp=_RIDGE)[0] / is_censored.mean()

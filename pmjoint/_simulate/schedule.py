@@ -12,13 +12,14 @@ from .._data.outcomes import Outcomes
 from .._data.outside import is_late
 from .._data.study import StudyData
 from .._data.tables import SOURCE
+from .._data.timeline import Timeline
 from .._data.times import read_time_list
 from .._errors import SpecificationError, check_count
 from .._model.design import Design
 from .._model.records import Records
 from .._ragged import ragged
 from .._typing import Bools, Floats, Ints
-from .donors import MAX_VISITS, HotDeck, Visits
+from .donors import MAX_VISITS, Copies, HotDeck
 from .recording import Recording
 from .tables import covariates_in_visits
 
@@ -75,6 +76,11 @@ def plan(
     col.refuse(
         ~(end > entry) | np.isinf(end), ids, "The censoring time is not finite and after entry"
     )
+    periods = deck.later_periods()
+    if names.start is not None and len(periods.row):
+        rows = _later_rows(source.subjects.frame, source.subjects, model, periods)
+        rows = rows.assign(**{names.id: ids[periods.subject], names.start: periods.time})
+        table = pd.concat([table, rows], ignore_index=True)
     history, is_added = source.history
     frame = history.frame
     if SOURCE in frame or is_added.any():
@@ -83,9 +89,11 @@ def plan(
         frame = frame.reindex(range(1))
     if visits is None:
         own, later = _own_visits(records, recording, is_planned, model), deck.later_visits(end)
-        owner, time, rows = map(np.concatenate, zip(own, later, strict=True))
+        owner, time, rows = Copies.join([own, later])
         measured = {name: marked[rows] for name, marked in measured.items()}
-        frame = _with_later_rows(records, frame, model, own, later)
+        frame = pd.concat(
+            [frame.take(own.row), _later_rows(frame, history, model, later)], ignore_index=True
+        )
         if any(chances.any() for chances in recording.attendance.brings.values()):
             # A value at an event takes its trials and limits from a visit that may have had none.
             frame = frame.groupby(owner).ffill().ffill().bfill()
@@ -163,7 +171,7 @@ def _planned_rows(records: Records, recording: Recording) -> tuple[Bools, dict[s
     return is_shown & (~is_brought | np.any([*measured.values()], axis=0)), measured
 
 
-def _own_visits(records: Records, recording: Recording, is_planned: Bools, model: Ints) -> Visits:
+def _own_visits(records: Records, recording: Recording, is_planned: Bools, model: Ints) -> Copies:
     """Give each new subject its model's planned visits, and any others that hold covariates."""
     visits, end = records.cohort.history[0], records.outcomes.end
     kept = is_planned.copy()
@@ -172,24 +180,24 @@ def _own_visits(records: Records, recording: Recording, is_planned: Bools, model
         kept |= np.diff(visits.subject, prepend=-1) != 0
     owner, rows = _copies(visits.bounds, model)
     time = np.where(is_planned, np.minimum(visits.time, end[visits.subject]), visits.time)
-    return Visits(owner[kept[rows]], time[rows[kept[rows]]], rows[kept[rows]])
+    return Copies(owner[kept[rows]], time[rows[kept[rows]]], rows[kept[rows]])
 
 
-def _with_later_rows(
-    records: Records, frame: pd.DataFrame, model: Ints, own: Visits, later: Visits
-) -> pd.DataFrame:
-    """Return the rows of the `own` visits, and then of the `later` ones.
+def _later_rows(frame: pd.DataFrame, table: Timeline, model: Ints, later: Copies) -> pd.DataFrame:
+    """Return borrowed rows of a table, whose columns are in `frame`.
 
-    Those keep the subject's last covariates. The donor's row fills any cell that is still empty.
+    A subject keeps its own last values, and then follows each change in its donors'.
     """
-    visits = records.cohort.history[0]
-    used = {col.find(name, frame.columns) for name in records.design.columns}
-    frame = frame[[name for name in frame if name in used]]
     rows = frame.take(later.row).reset_index(drop=True)
-    if len(rows):
-        source = model[later.subject]
-        has_own = np.diff(visits.bounds)[source] > 0
-        last = np.where(has_own, visits.rows_at(source, later.time, False), later.row)
-        held = frame.groupby(visits.subject).ffill().take(last).reset_index(drop=True)
-        rows = held.mask(held.isna(), rows)
-    return pd.concat([frame.take(own.row), rows], ignore_index=True)
+    if not len(rows):
+        return rows
+    source = model[later.subject]
+    has_own = np.diff(table.bounds)[source] > 0
+    last = np.where(has_own, table.rows_at(source, later.time, False), later.row)
+    held = frame.groupby(table.subject).ffill().take(last).reset_index(drop=True)
+    for name in rows:
+        changes = rows[name].where(table.changed(frame[name])[later.row])
+        changes = changes.groupby(later.subject).ffill()
+        own = held[name].mask(changes.notna(), changes)
+        rows[name] = rows[name].mask(own.notna(), own).astype(frame[name].dtype)
+    return rows

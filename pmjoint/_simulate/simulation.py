@@ -149,11 +149,13 @@ class Simulator:
                 outcomes = Outcomes.join(list(every)).take(
                     classes * len(classes) + np.arange(len(classes))
                 )
-            outcomes, until = self._recording.apply(outcomes, self._follow_up, rounding, rng)
+            # With a stream of its own, recording leaves a seed's events and values as they are.
+            (own_rng,) = rng.spawn(1)
+            outcomes, until = self._recording.apply(outcomes, self._follow_up, rounding, own_rng)
             events = outcomes.events
             events = events.where(events.time > self._entry[events.subject])
             # One number for each event, so that the markers that it brings tend to come together.
-            level = rng.random(len(events.time))
+            level = own_rng.random(len(events.time))
             for name, marker in self._design.markers.items():
                 at, (rows, trials, offset, gaps) = self._planned[name], self._rows[name]
                 brought = events.where(level < self._recording.attendance.brings[name][events.kind])
