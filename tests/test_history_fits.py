@@ -55,7 +55,7 @@ def found_at_visits(n, seed):
 def test_an_illness_found_only_at_visits_is_recovered_and_simulated_so():
     model, truth = found_at_visits(1000, 0), WORLDS["illness"].truth
     assert_recovers(model.maximize(), truth)
-    study = model.simulate(truth, 0)
+    study = model.simulate(truth, 1)
     assert (study.events["t"] - study.events["well"] == 2).all()
     assert len(study.events) == pytest.approx(len(model.study.events), rel=0.2)
     assert_recovers(model.with_study(study).maximize(), truth)

@@ -128,6 +128,10 @@ class HotDeck:
         kept = time <= end[subject] + self._within
         return Copies(subject[kept], np.minimum(time, end[subject])[kept], row[kept])
 
+    def is_beyond_the_study(self, subject: Ints, time: Floats) -> Bools:
+        """Mark the new subjects' visits that come later than any donor's could."""
+        return time - self._origin[self._model[subject]] > self._known.max() + self._within
+
     def later_periods(self) -> Copies:
         """Return the (start, stop] rows of the donors who gave the `censoring`."""
         return Copies.join(self._periods)

@@ -34,6 +34,13 @@ class Schedule(NamedTuple):
     recording: Recording
 
 
+class _Visits(NamedTuple):
+    subject: Ints
+    time: Floats
+    frame: pd.DataFrame  # the columns that the model reads
+    measured: dict[str, Bools]
+
+
 def plan(
     records: Records,
     study: StudyData,
@@ -70,8 +77,7 @@ def plan(
             else 0 * entry
         )
 
-    is_planned, measured = _planned_rows(records, recording)
-    deck = HotDeck(records, recording, is_planned, model, rng)
+    deck = HotDeck(records, recording, _planned_rows(records, recording)[0], model, rng)
     end = deck.censoring() if censoring is None else _read_censoring(censoring, len(model), rng)
     col.refuse(
         ~(end > entry) | np.isinf(end), ids, "The censoring time is not finite and after entry"
@@ -81,35 +87,14 @@ def plan(
         rows = _later_rows(source.subjects.frame, source.subjects, model, periods)
         rows = rows.assign(**{names.id: ids[periods.subject], names.start: periods.time})
         table = pd.concat([table, rows], ignore_index=True)
-    history, is_added = source.history
-    frame = history.frame
-    if SOURCE in frame or is_added.any():
-        frame = history.filled()
-    if not len(frame):
-        frame = frame.reindex(range(1))
     if visits is None:
-        own, later = _own_visits(records, recording, is_planned, model), deck.later_visits(end)
-        owner, time, rows = Copies.join([own, later])
-        measured = {name: marked[rows] for name, marked in measured.items()}
-        frame = pd.concat(
-            [frame.take(own.row), _later_rows(frame, history, model, later)], ignore_index=True
-        )
-        if any(chances.any() for chances in recording.attendance.brings.values()):
-            # A value at an event takes its trials and limits from a visit that may have had none.
-            frame = frame.groupby(owner).ffill().ffill().bfill()
+        planned_visits = _usual_visits(records, recording, deck, model, end)
     else:
-        times = read_time_list(visits)
-        check_count("Subjects times visits", len(ids) * len(times), 1, MAX_VISITS)
-        owner, time = np.repeat(np.arange(len(ids)), len(times)), np.tile(times, len(ids))
-        rows = history.rows_at(model[owner], time, False)
-        # On a new schedule every marker is measured, so trials and offsets are carried into gaps.
-        frame = frame.ffill().bfill().take(np.minimum(rows, len(frame) - 1)).reset_index(drop=True)
-        measured = {name: np.ones(len(rows), bool) for name in design.markers}
+        planned_visits = _given_visits(records, read_time_list(visits), model)
+    owner, time, frame, measured = planned_visits
     outcome = [names.follow_up, names.status, names.entry, names.event_after, names.last_seen]
     outcome.append(source.names.origin)
-    # Other columns of the visits would be real values at made-up times.
-    used = {col.find(name, frame.columns) for name in design.columns}
-    kept = [c for c in frame if (c in used and c not in [*table, *outcome]) or c in responses]
+    kept = [c for c in frame if c not in [*table, *outcome] or c in responses]
     if isinstance(subjects, pd.DataFrame):
         kept = [c for c in kept if c in responses]
     frame = frame[kept].assign(
@@ -156,6 +141,47 @@ def _read_censoring(given: Any, size: int, rng: np.random.Generator) -> Floats:
     return np.full(size, given, float)
 
 
+def _used_columns(records: Records) -> pd.DataFrame:
+    """Return the visits' columns that the model reads. Others would be real values, misplaced."""
+    history, is_added = records.cohort.history
+    frame = history.filled() if SOURCE in history.frame or is_added.any() else history.frame
+    used = {col.find(name, frame.columns) for name in records.design.columns}
+    frame = frame[[name for name in frame if name in used]]
+    return frame if len(frame) else frame.reindex(range(1))
+
+
+def _given_visits(records: Records, times: Floats, model: Ints) -> _Visits:
+    check_count("Subjects times visits", len(model) * len(times), 1, MAX_VISITS)
+    owner, time = np.repeat(np.arange(len(model)), len(times)), np.tile(times, len(model))
+    rows, frame = (
+        records.cohort.history[0].rows_at(model[owner], time, False),
+        _used_columns(records),
+    )
+    # On a new schedule every marker is measured, so trials and offsets are carried into gaps.
+    frame = frame.ffill().bfill().take(np.minimum(rows, len(frame) - 1)).reset_index(drop=True)
+    measured = {name: np.ones(len(rows), bool) for name in records.design.markers}
+    return _Visits(owner, time, frame, measured)
+
+
+def _usual_visits(
+    records: Records, recording: Recording, deck: HotDeck, model: Ints, end: Floats
+) -> _Visits:
+    """Keep each model's visits, and go on with those of donors."""
+    is_planned, measured = _planned_rows(records, recording)
+    own, later = _own_visits(records, recording, is_planned, model), deck.later_visits(end)
+    owner, time, rows = Copies.join([own, later])
+    # Past the study's longest follow-up, every marker is measured.
+    is_beyond = deck.is_beyond_the_study(owner, time) & (np.arange(len(rows)) >= len(own.row))
+    measured = {name: marked[rows] | is_beyond for name, marked in measured.items()}
+    frame = _used_columns(records)
+    borrowed = _later_rows(frame, records.cohort.history[0], model, later)
+    frame = pd.concat([frame.take(own.row), borrowed], ignore_index=True)
+    if is_beyond.any() or any(each.any() for each in recording.attendance.brings.values()):
+        # Such values take their trials and limits from a visit that may have had none.
+        frame = frame.groupby(owner).ffill().ffill().bfill()
+    return _Visits(owner, time, frame, measured)
+
+
 def _planned_rows(records: Records, recording: Recording) -> tuple[Bools, dict[str, Bools]]:
     """Mark the study's visits that owe nothing to an event, and each marker's values among them."""
     visits, is_added = records.cohort.history
@@ -174,10 +200,12 @@ def _planned_rows(records: Records, recording: Recording) -> tuple[Bools, dict[s
 def _own_visits(records: Records, recording: Recording, is_planned: Bools, model: Ints) -> Copies:
     """Give each new subject its model's planned visits, and any others that hold covariates."""
     visits, end = records.cohort.history[0], records.outcomes.end
-    kept = is_planned.copy()
+    is_first, kept = np.diff(visits.subject, prepend=-1) != 0, is_planned.copy()
     if covariates_in_visits(records.design, records.cohort):
-        kept |= visits.time <= recording.visits_until[visits.subject]
-        kept |= np.diff(visits.subject, prepend=-1) != 0
+        kept |= is_first | (visits.time <= recording.visits_until[visits.subject])
+    elif any(each.any() for each in recording.attendance.brings.values()):
+        # A value at an event needs a row to copy.
+        kept |= is_first & ~np.isin(visits.subject, visits.subject[is_planned])
     owner, rows = _copies(visits.bounds, model)
     time = np.where(is_planned, np.minimum(visits.time, end[visits.subject]), visits.time)
     return Copies(owner[kept[rows]], time[rows[kept[rows]]], rows[kept[rows]])
