@@ -95,6 +95,13 @@ def test_times_are_rounded_to_the_same_unit(name):
         assert is_multiple(study.events[["t", "resume"]], unit)
 
 
+def test_rounding_keeps_a_subjects_transitions_apart():
+    # A Weibull hazard on a gap clock cannot have an event just as that clock starts.
+    study = real_and_simulated(Design("illness", unit=1.0), 2000)[1]
+    both = study.events.merge(study.subjects.query("status == 'dead'"), on="id")
+    assert (both["t"] < both["end"]).all()
+
+
 def test_exact_times_are_not_rounded():
     assert real_and_simulated("exact")[1].subjects.query("status == 'a'")["end"].is_unique
 

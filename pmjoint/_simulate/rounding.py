@@ -60,7 +60,7 @@ class Rounding(NamedTuple):
         """Round the events that are marked `is_exact`. Also mark those that are kept.
 
         An event that would fall on or before the one that it follows moves on to the next unit.
-        A recurrence is lost if that is after the end of follow-up.
+        It is lost if that is after the end of follow-up.
         """
         events, subject = true.events, true.events.subject
         is_new = events.time > true.entry[subject]
@@ -90,15 +90,18 @@ class Rounding(NamedTuple):
 
         moves, ends = graph.changes_state[events.kind], graph.is_absorbing[events.kind]
         keep_in_order(moves, censoring)
+        # A subject's first transition follows no other, so it is never lost.
+        is_lost = moves & (time > censoring[subject] + _SLACK * unit)
+        is_lost[next(in_turn(subject, moves & is_new), [])] = False
         time[moves] = np.minimum(time[moves], censoring[subject[moves]])
-        end = true.end.copy()
-        end[subject[ends]] = time[ends]
+        end, cause = true.end.copy(), true.cause.copy()
+        end[subject[ends]], cause[subject[ends & is_lost]] = time[ends], -1
         is_visit = np.array([not labels for labels in graph.statuses])[events.kind]
         keep_in_order(~moves & ~is_visit, end)
         for kind in np.unique(events.kind[is_visit]):
             keep_in_order(events.kind == kind, end)
-        is_kept = time <= end[subject] + _SLACK * unit
+        is_kept = ~is_lost & (time <= end[subject] + _SLACK * unit)
         time = np.minimum(time, end[subject])
         pauses = Pauses(subject, time, time + stay, events.kind).where(is_kept & (stay > 0))
         rounded = Events(subject, np.where(is_new, time, events.after), time, events.kind)
-        return Outcomes(true.entry, end, end, true.cause, rounded.where(is_kept), pauses), is_kept
+        return Outcomes(true.entry, end, end, cause, rounded.where(is_kept), pauses), is_kept
