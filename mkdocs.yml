@@ -28,7 +28,9 @@ nav:
   - pymc.md
   - checking.md
   - prediction.md
+  - assumptions.md
   - trial.md
+  - answer-methods.md
   - saving.md
   - from-r.md
   - limits.md

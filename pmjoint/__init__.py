@@ -21,7 +21,7 @@ from ._spec.hazard import Hazard
 from ._spec.marker import Marker
 from ._spec.prior import Prior
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Assume",

@@ -151,3 +151,14 @@ def test_an_estimate_contrasts_as_its_normal_approximation_does():
     error = np.hypot(*(totals * np.exp(-totals))) / np.sqrt(1000)  # by the delta method
     assert found["mean"] == pytest.approx(-np.diff(np.exp(-totals)).item(), abs=0.02 * error)
     assert found["upper"] - found["lower"] == pytest.approx(3.92 * error, rel=0.05)
+
+
+def test_a_mixtures_predictive_check_has_the_spread_between_its_fits():
+    model = pj.JointModel(pj.Study(VISITS, SUBJECTS, **SIMULATED), LINE, WEIBULL)
+    fits = [fixed(model, TRUTH | {"y_sigma": sigma}) for sigma in (0.01, 10)]
+    sd = pj.pool(fits).posterior_predictive().curves.query("statistic == 'sd'").iloc[0]
+    assert sd["lower"] == pytest.approx(0.9, abs=0.2)  # the sd of the intercepts alone
+    assert sd["upper"] == pytest.approx(10, abs=1.5)
+    other = pj.JointModel(pj.Study(VISITS[1:], SUBJECTS, **SIMULATED), LINE, WEIBULL)
+    with pytest.raises(pj.SpecificationError, match="no one study"):
+        pj.pool([fits[0], fixed(other, TRUTH)]).posterior_predictive()

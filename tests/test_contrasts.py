@@ -198,6 +198,9 @@ def test_subjects_enter_at_the_landmark_in_the_formulas_too():
     fit = fixed(model, {"a_log_rate": -2, "a_coef[x]": 1, "a_coef[entered]": 0.2})
     found = fit.contrast({"x": [0, 1]}, landmark=5, times=6, kind="levels")["mean"][:2]
     assert found.tolist() == pytest.approx(1 - np.exp(-np.exp([-1, 0])), abs=1e-4)
+    given = pd.DataFrame({"entered": [2.5]})
+    found = fit.contrast({"x": [0, 1]}, subjects=given, landmark=5, times=6, kind="levels")
+    assert found["mean"][:2].tolist() == pytest.approx(1 - np.exp(-np.exp([-1.5, -0.5])), abs=1e-4)
 
 
 def test_a_contrast_reads_given_classes_and_refuses_a_misspelt_centre():

@@ -127,3 +127,17 @@ def test_a_slip_gets_a_message(flares, make, message):
 def test_a_column_may_be_called_a_count():
     subjects = SUBJECTS.rename(columns={"sex": "cell count(high)"})
     assert len(model(subjects=subjects, strata="cell count(high)").parameters) == 2
+
+
+def test_simulated_gaps_follow_the_stratum_of_the_count(flares):
+    own = flare_model(flares[0], strata=CAPPED, clock="gap")
+    truth = dict(zip(own.parameters, np.log([0.3, 0.6, 1.2]), strict=True))
+    study = own.simulate(truth, subjects=3000, random_seed=0)
+    events = study.events.sort_values(["id", "t"])
+    ends = pd.concat([events.assign(event=True), study.subjects[["id"]].assign(t=5.0, event=False)])
+    by_subject = ends.sort_values(["id", "t"], ignore_index=True).groupby("id")
+    spells = by_subject.obj.assign(
+        count=by_subject.cumcount().clip(upper=2),
+        length=by_subject.obj["t"] - by_subject["t"].shift(fill_value=0),
+    )
+    np.testing.assert_allclose(log_rates(spells, "count", "length"), [*truth.values()], atol=0.08)

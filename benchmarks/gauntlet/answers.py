@@ -60,8 +60,6 @@ def assumptions(case, *tables):
 
     A long-tailed marker can give such a value to a new subject.
     """
-    if not hasattr(pj, "Assume"):
-        return {}
     for table in tables:
         for name in case.markers.keys() & set(() if table is None else table.columns):
             low, high = case.visits[name].min(), case.visits[name].max()

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .._check import scores
+from .._check import predictive, scores
 from .._check.measures import Scores
 from .._data.cohort import LATENT_CLASS
 from .._data.study import as_labels
@@ -26,7 +26,7 @@ from .._progress import waiting
 from .._report import associations, summaries
 from .._report.table import Estimates, Table
 from .._spec.assume import Assume, read_assumptions
-from .._typing import Floats
+from .._typing import Floats, Seed
 from .study import Study, study_data
 
 DRAWS = 2000
@@ -421,7 +421,8 @@ class Answers(ABC):
             setting after the first is compared with the first.
         times : float or list
         subjects : DataFrame, optional
-            A row of covariates for each. By default the study's, as they were at entry.
+            A row of covariates for each. By default the study's, as they were at entry. Under
+            delayed entry they enter at the landmark, unless you give their entry here.
         landmark : float
             The time at which each is taken to be event-free. Nothing else is known of them.
         kind : str
@@ -574,6 +575,17 @@ class Answers(ABC):
         data = None if study is None else study_data(study, "Scoring needs outcomes")
         options = leave_out, censoring, self._assumptions(assume), ci_prob
         return scores.score_fits(self._parts(draws), data, landmark, horizon, *options)
+
+    @waiting("Simulating studies")
+    def posterior_predictive(
+        self, draws: int = 100, random_seed: Seed = 0
+    ) -> predictive.PredictiveCheck:
+        """Compare the study with ones that are simulated from `draws` posterior draws.
+
+        They are recorded as the study was, and at least 100 are simulated.
+        """
+        sources = [(part.posterior.model, part.draws) for part in self._parts(draws)]
+        return predictive.check(sources, random_seed)
 
 
 def _risks_of(causes: Any) -> Callable[[Design], list[Quantity]]:

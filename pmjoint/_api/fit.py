@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .._check import groups, predictive, residuals
+from .._check import groups, residuals
 from .._check.loo import MOST_LOO_VALUES, leave_one_out
 from .._check.problems import failed_checks, notes, prior_influence
 from .._errors import ConvergenceWarning, SpecificationError, check_count
@@ -345,13 +345,6 @@ class Fit(Answers):
         most = max(MOST_LOO_VALUES // len(self.model.study) // len(self._params), 100)
         fit = self.thin(most) if self._params.shape[1] > most else self
         return leave_one_out(fit._posterior, fit._with_subjects, target, options)
-
-    @waiting("Simulating studies")
-    def posterior_predictive(
-        self, draws: int = 100, random_seed: Seed = 0
-    ) -> predictive.PredictiveCheck:
-        """Compare the study with `draws` simulated ones, in which visits stop at the event."""
-        return predictive.check(self.model._bound, self._draws(draws), random_seed)
 
     def plot(self, kind: str = "trace", **options: Any) -> Any:
         """Draw ArviZ's "trace", "rank", "dist", "forest" or "prior_posterior" plot.

@@ -312,7 +312,8 @@ class JointModel:
         subjects : int or DataFrame, optional
             A number to draw from this study with replacement, or a table of covariates.
         visits : list of times, optional
-            The schedule. By default subjects keep their visits, and go on at the usual gaps.
+            The schedule. By default subjects keep their visits. After a real event, they go on with
+            those of a similar subject who was followed for longer.
         censoring : float, (low, high) or array, optional
             A time for all, a uniform range, or a time for each subject. By default it is as in
             this study.
@@ -325,9 +326,8 @@ class JointModel:
         self, draws: int = 100, random_seed: Seed = 0
     ) -> predictive.PredictiveCheck:
         """Compare the study with ones simulated from the prior. See `Fit.posterior_predictive`."""
-        return predictive.check(
-            self._bound, prior_draws(self._bound, draws, random_seed), random_seed
-        )
+        params = prior_draws(self._bound, draws, random_seed)
+        return predictive.check([(self._bound, params)], random_seed)
 
     def __repr__(self) -> str:
         return description.describe_model(self._bound)

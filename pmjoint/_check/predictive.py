@@ -1,5 +1,6 @@
 """Prior and posterior predictive checks: the study beside studies simulated like it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from itertools import cycle
@@ -10,7 +11,7 @@ import pandas as pd
 
 from .._data.outcomes import Outcomes
 from .._data.outside import is_late
-from .._errors import few
+from .._errors import SpecificationError, few
 from .._inference.bound import BoundModel
 from .._model.records import Records
 from .._report.table import tails
@@ -158,26 +159,69 @@ class _Study(NamedTuple):
     events: dict[tuple[str, str], Floats]
 
 
-def check(model: BoundModel, draws: Floats, seed: Seed) -> PredictiveCheck:
-    """Simulate a study from each draw. Where more studies are needed, the draws are used again."""
-    records, rng = model.records, np.random.default_rng(seed)
-    plan = schedule.plan(records, model.study, rng)
-    bins = {name: _MarkerBins.of(records, plan, name) for name in records.design.markers}
-    events, clock = EventCurves.of(records.design, records.outcomes), records.design.names.time
+def check(sources: Sequence[tuple[BoundModel, Floats]], seed: Seed) -> PredictiveCheck:
+    """Simulate a study from each draw of each model. If more are needed, draws are used again."""
+    rng = np.random.default_rng(seed)
+    replicators = [_Replicator(model, draws, rng) for model, draws in sources]
+    first, sizes = replicators[0], np.array([len(draws) for _, draws in sources])
+    if not all(_are_same(each.curves(), first.curves()) for each in replicators):
+        raise SpecificationError(
+            "The fits differ in their markers' values or their events, so they have no one study "
+            "to compare with. Check each of `.fits` on its own."
+        )
 
-    def simulate(count: int) -> list[_Study]:
-        return _simulate(records, plan, bins, events, draws[np.arange(count) % len(draws)], rng)
+    def with_more(count: int) -> PredictiveCheck:
+        counts = np.diff(np.round(np.r_[0, np.cumsum(sizes)] * count / sizes.sum())).astype(int)
+        for each, share in zip(replicators, counts.tolist(), strict=True):
+            each.simulate(share)
+        curves = first.curves()
+        for each in replicators[1:]:
+            for key, (times, values) in each.curves().items():
+                curves[key] = _Curve(times, np.vstack([curves[key].values, values[1:]]))
+        return _compare(curves, first.records.design.names.time)
 
-    observed = _Study(
-        {k: own.observed for k, own in bins.items()}, events.compute(records.outcomes)
-    )
-    studies = simulate(max(len(draws), FEWEST_STUDIES))
-    result = _compare(_curves(bins, events, [observed, *studies]), clock)
+    count = max(int(sizes.sum()), FEWEST_STUDIES)
+    result = with_more(count)
     # Among 100 studies, a single wild one would keep every curve from being flagged.
-    more = min(_STUDIES_IN_DOUBT, _SUBJECTS_IN_DOUBT // len(records.cohort)) - len(studies)
-    if result.summary["p"].min() > _DOUBT or more <= 0:
-        return result
-    return _compare(_curves(bins, events, [observed, *studies, *simulate(more)]), clock)
+    more = min(_STUDIES_IN_DOUBT, _SUBJECTS_IN_DOUBT // len(first.records.cohort)) - count
+    return result if result.summary["p"].min() > _DOUBT or more <= 0 else with_more(more)
+
+
+class _Replicator:
+    """One model's study, followed by those that have been simulated from its draws."""
+
+    def __init__(self, model: BoundModel, draws: Floats, rng: np.random.Generator) -> None:
+        self.records = records = model.records
+        self._draws, self._rng = draws, rng
+        self._plan = plan = schedule.plan(records, model.study, rng)
+        self._bins = {name: _MarkerBins.of(records, plan, name) for name in records.design.markers}
+        self._events = EventCurves.of(records.design, records.outcomes)
+        sums = {name: own.observed for name, own in self._bins.items()}
+        self._studies = [_Study(sums, self._events.compute(records.outcomes))]
+
+    def simulate(self, count: int) -> None:
+        draws = self._draws[np.arange(count) % len(self._draws)]
+        self._studies += _simulate(
+            self.records, self._plan, self._bins, self._events, draws, self._rng
+        )
+
+    def curves(self) -> dict[tuple[str, str], _Curve]:
+        curves, studies = {}, self._studies
+        for name, own in self._bins.items():
+            for statistic, curve in own.curves(np.array([s.sums[name] for s in studies])).items():
+                curves[name, statistic] = curve
+        for key in studies[0].events:
+            values = np.array([s.events[key] for s in studies])
+            curves[key] = _Curve(self._events.times[key[0]], values)
+        return curves
+
+
+def _are_same(ours: dict[Any, _Curve], theirs: dict[Any, _Curve]) -> bool:
+    return ours.keys() == theirs.keys() and all(
+        np.shape(a) == np.shape(b) and np.allclose(a, b, equal_nan=True)
+        for key in ours
+        for a, b in zip(ours[key], theirs[key], strict=True)
+    )
 
 
 def _simulate(
@@ -206,18 +250,6 @@ def _simulate(
         outcomes = Outcomes.join([part.outcomes for part in parts])
         studies.append(_Study(sums, events.compute(outcomes)))
     return studies
-
-
-def _curves(
-    bins: dict[str, _MarkerBins], events: EventCurves, studies: list[_Study]
-) -> dict[tuple[str, str], _Curve]:
-    curves = {}
-    for name, own in bins.items():
-        for statistic, curve in own.curves(np.array([s.sums[name] for s in studies])).items():
-            curves[name, statistic] = curve
-    for key in studies[0].events:
-        curves[key] = _Curve(events.times[key[0]], np.array([s.events[key] for s in studies]))
-    return curves
 
 
 def _steadied(statistic: str, values: Floats) -> Floats:

@@ -128,7 +128,9 @@ def _distinct(
     optional = [group.column for group in design.groups] + [LATENT_CLASS]
     optional += [name for course in courses for name in col.tidy(course, "course")]
     needed = [name for name in assumed.covariates_of(design) if name not in setting.hazards]
-    if design.clock.population == "entrants" and names.entry in needed:
+    if names.entry is not None and not population.is_study and names.entry in frame:
+        optional.append(names.entry)
+    elif design.clock.population == "entrants" and names.entry in needed:
         frame = frame.assign(**{names.entry: population.landmark})  # as the formulas read it
     kept = [col.require(frame, x, "subjects").name for x in needed if x not in optional]
     kept += [col.find(name, frame.columns) for name in optional if name not in setting.hazards]

@@ -13,10 +13,8 @@ from .._model.learned import learned_calls
 def describe_model(model: BoundModel) -> str:
     design = model.design
     state, lines = design.state, []
-    lines += [
-        f"Joint model of {state['subjects']:,} subjects, {state['censored']:,} of them censored",
-        "Markers",
-    ]
+    censored = f", {state['censored']:,} of them censored" if design.names.has_outcomes else ""
+    lines += [f"Joint model of {state['subjects']:,} subjects{censored}", "Markers"]
     for name, marker in design.markers.items():
         spec = marker.spec
         options = [

@@ -54,22 +54,24 @@ class EventSimulator:
         widths = self._by_subject(weight)
         self._edges = outcomes.entry[:, None] + np.cumsum(np.pad(widths, ((0, 0), (1, 0))), axis=1)
         causes = list(design.causes.values())
-        self._strata = [
-            self._by_subject(c.strata_at(cohort, subjects[self._unit], time).argmax(axis=1))
-            for c in causes
-        ]
+
+        def by_name(k: int, counts: tuple[float, ...]) -> dict[str, Floats]:
+            names = design.graph.risk_set(k).counted
+            return {n: np.full(len(time), c) for n, c in zip(names, counts, strict=True)}
+
+        @lru_cache(_KEPT_COUNTS)
+        def strata(k: int, counts: tuple[float, ...]) -> Floats:
+            marks = causes[k].strata_at(cohort, subjects[self._unit], time, by_name(k, counts))
+            return self._by_subject(marks.argmax(axis=1))
 
         @lru_cache(_KEPT_COUNTS)
         def rows(k: int, counts: tuple[float, ...]) -> Rows:
-            risk_set = design.graph.risk_set(k)
-            so_far = {
-                n: np.full(len(time), c) for n, c in zip(risk_set.counted, counts, strict=True)
-            }
-            clock = None if risk_set.clock == STUDY_CLOCK else False
+            so_far = by_name(k, counts)
+            clock = None if design.graph.risk_set(k).clock == STUDY_CLOCK else False
             (found,) = design.hazards(cohort, subjects[self._unit], time, [k], clock, so_far)  # type: ignore[arg-type]
             return found.take(slice(None), self._unit)
 
-        self._rows = rows
+        self._rows, self._strata = rows, strata
 
     def _by_subject(self, values: Floats | Ints) -> Floats:
         """Lay values by node out as (subjects, stretches), with 0 in the spare ones."""
@@ -94,9 +96,9 @@ class EventSimulator:
 
     def _next_times(
         self,
-        k: int,
         who: Ints,
         rates: Floats,
+        strata: Floats,
         since: Floats,
         origin: Floats,
         gaps: _GapTable | None,
@@ -104,7 +106,7 @@ class EventSimulator:
     ) -> Floats:
         """Draw when a hazard would next have an event, were it the only one, or infinity."""
         edges = np.maximum(self._edges[who], since[:, None]) - origin[:, None]
-        low, high, strata = edges[:, :-1], edges[:, 1:], self._strata[k][who]
+        low, high = edges[:, :-1], edges[:, 1:]
         if gaps is not None:
             low, high = (gaps.look_up(strata, each) for each in (low, high))  # type: ignore[arg-type]
         totals = np.cumsum(np.pad(rates * (high - low), ((0, 0), (1, 0))), axis=1)
@@ -150,16 +152,17 @@ class EventSimulator:
             times = np.full((len(sets), len(end)), np.inf)
             for k, risk_set in enumerate(sets):
                 who = going[graph.at_risk[now.state[going], k]]
-                counts, own = (
-                    now.counted(graph, risk_set)[who],
-                    np.empty(self._edges[who, 1:].shape),
-                )
+                counts = now.counted(graph, risk_set)[who]
+                own, strata = np.empty((2, *self._edges[who, 1:].shape))
                 for each in np.unique(counts, axis=0) if counts.size else [()]:
                     same = (counts == each).all(axis=1)
-                    own[same] = rates(k, tuple(each) or (0.0,) * counts.shape[1])[who[same]]
+                    so_far = tuple(each) or (0.0,) * counts.shape[1]
+                    own[same] = rates(k, so_far)[who[same]]
+                    if gaps[k] is not None:
+                        strata[same] = self._strata(k, so_far)[who[same]]
                 since = np.maximum(time, resume) if risk_set.pauses else time
                 origin = now.origin(risk_set)[who]
-                times[k, who] = self._next_times(k, who, own, since[who], origin, gaps[k], rng)
+                times[k, who] = self._next_times(who, own, strata, since[who], origin, gaps[k], rng)
             going = np.flatnonzero(times.min(axis=0) <= end)
             kind, when = graph.kind[times.argmin(axis=0)[going]], times.min(axis=0)[going]
             events.append(Events(going, when, when, kind))
