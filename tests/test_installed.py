@@ -50,11 +50,12 @@ model = case.model()
 many = model.with_study(model.simulate(case.truth, 0, subjects=20_000))
 fit, subjects = fixed(many, case.truth), many.study.subjects[["id", "x"]]
 thousands = pj.Fit(many, fit.idata.isel(draw=[0] * 5000))
+times = [step / 20 for step in range(99)]
 for request in (
     lambda: model.log_likelihood(case.truth, pj.GaussHermite(50)),
     lambda: many.fit("sampled", draws=5000),
     lambda: thousands.add_subjects(),
-    lambda: thousands.predict_risk(None, subjects, landmark=0, times=range(99), return_draws=True),
+    lambda: thousands.predict_risk(None, subjects, landmark=0, times=times, return_draws=True),
     lambda: model.simulate(case.truth, subjects=10**9),
 ):
     with pytest.raises(pj.SpecificationError, match="limit|from 1 to"):

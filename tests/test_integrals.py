@@ -82,7 +82,7 @@ def test_several_modes_in_predictions(quarrelling):
     weights, new = special.softmax(grids, axis=(1, 2)), table[["id", "t", "y"]]
     risk = -np.expm1(cumulative_hazard(4) - cumulative_hazard(8))
     found = fixed(model, PARAMS).predict_risk(new, landmark=4, times=8).query("cause == 'a'")
-    assert found["mean"].tolist() == pytest.approx((weights * risk).sum(axis=(1, 2)), abs=0.002)
+    assert found["mean"].tolist() == pytest.approx((weights * risk).sum(axis=(1, 2)), abs=0.001)
     alone = fixed(model, PARAMS).predict_risk(new[new["id"] == 40], landmark=4, times=8)
     assert alone["mean"][0] == found["mean"].iloc[-1]
     path = fixed(model, PARAMS, 500).predict_marker(new, landmark=4, times=0)

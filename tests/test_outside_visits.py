@@ -107,7 +107,8 @@ def test_a_melted_table_needs_no_choice(timed):
 def test_predictions_follow_the_choice(early, late):
     fit = fixed(model(early=early, late=late), PARAMS)
     rows = VISITS[VISITS["id"] == 1]
-    found = fit.predict_marker(rows, SUBJECTS[:1].assign(status="no"), landmark=3, times=3)
+    subject = SUBJECTS[:1].assign(status="no")
+    found = fixed(fit.model, PARAMS, 2000).predict_marker(rows, subject, landmark=3, times=3)
     rows = rows[((rows.t >= 0) | (early == "keep")) & ((rows.t <= 2) | (late == "keep"))]
     effect = (rows.y - 0.2 - 0.3 * rows.t).sum() / (len(rows) + 0.25 / 0.64)
     assert found["mean"].item() == pytest.approx(1.1 + effect, abs=0.01)

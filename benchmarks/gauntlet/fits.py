@@ -1,5 +1,6 @@
 """Builds and fits a study's model, and compares its parameters with the true ones."""
 
+import pickle
 import time
 
 import pmjoint as pj
@@ -35,13 +36,14 @@ def kind_of_parameter(case, row):
 
 
 def saved_path(folder, seed):
-    return folder / f"{seed}.nc"
+    """Fits are pickled, since `save` would first compute every subject's effects."""
+    return folder / f"{seed}.pickle"
 
 
 def fit_or_load(case, seed, folder):
     """The fit, and the seconds that it took. They are None if it was already in the `folder`."""
     if folder is not None and saved_path(folder, seed).exists():
-        return pj.load(saved_path(folder, seed)), None
+        return pickle.loads(saved_path(folder, seed).read_bytes()), None
     start = time.perf_counter()
     fit = build_model(case).fit(random_seed=seed, progressbar=False)
     return fit, time.perf_counter() - start

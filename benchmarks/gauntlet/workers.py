@@ -1,6 +1,7 @@
 """Runs studies in processes that can be stopped, and gathers a record of each."""
 
 import multiprocessing
+import pickle
 import time
 import warnings
 from dataclasses import dataclass
@@ -50,8 +51,7 @@ def work(case, seed, options):
     fit, seconds = fit_or_load(case, seed, options.fits)
     yield "study", judge_fit(case, fit) | ({} if seconds is None else {"seconds": seconds})
     if options.fits is not None and seconds is not None:
-        yield "starting", {"kind": "fit", "method": "save", "about": ""}
-        fit.save(saved_path(options.fits, seed))
+        saved_path(options.fits, seed).write_bytes(pickle.dumps(fit))
     if options.answers:
         yield "starting", {"kind": "gauntlet", "method": "truth", "about": ""}
         start = time.perf_counter()

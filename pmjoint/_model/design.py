@@ -238,10 +238,13 @@ class Design:
         return np.array([d for each in scales for d in each.effects], np.intp)
 
     @property
+    def has_robust_markers(self) -> bool:
+        return any(marker.family.is_robust for marker in self.markers.values())
+
+    @property
     def may_have_modes(self) -> bool:
         """Whether a subject's integrand may be far from log-concave."""
-        is_robust = any(marker.family.is_robust for marker in self.markers.values())
-        return is_robust or self.has_curved_hazards or self.has_curved_markers
+        return self.has_robust_markers or self.has_curved_hazards or self.has_curved_markers
 
     @property
     def clock(self) -> Clock:

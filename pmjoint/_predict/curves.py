@@ -186,10 +186,8 @@ class Curves:
         design = self._design
         if not design.effects.is_continuous:
             return None, self._question.draws.support[1].shape[1]
-        points, log_weights = rule.nodes()
-        tolerance = mode_tolerance(design)
-        nodes = kernel_nodes.Nodes(kernel_nodes.in_every_lane(points), log_weights, tolerance, True)
-        return nodes, len(points) * max(each.most_modes for each in self._blocks)
+        nodes = rule.nodes(mode_tolerance(design))
+        return nodes, len(nodes.points) * max(each.most_modes for each in self._blocks)
 
     def _cells_in_a_block(self, nodes: int) -> int:
         graph, times = self._design.graph, 1 + self._question.times.shape[1]

@@ -28,6 +28,9 @@ MAX_ROWS = 100_000_000  # of a result
 _TOLERANCE = 8e-4
 _LEAST_VARIANCE = 0.003  # added to p (1 - p), so that no error below 0.00005 is pursued
 _COUNT_SCALE = 2.5  # so that a large expected count may be off by 0.2%
+# A random rule's errors differ from draw to draw, so they cancel in a mean and hardly widen an
+# interval. Their root mean square and their mean may be these multiples of the error allowed.
+_RANDOM_NOISE, _RANDOM_BIAS = 10, 3
 _UNSETTLED = 10  # times the tolerance: a last step that moves a result this far gets a warning
 _NUMBERS_IN_A_BATCH = 4_000_000
 # Subjects in a batch. Each batch spends about 20 ms in pandas, and a history has many more rows.
@@ -196,7 +199,11 @@ class _Search:
     def first_results(self, draws: Ints) -> list[tuple[Rule, Ints, Floats]]:
         """Return each of the coarsest rules, with its subjects and their results."""
         ranks = self._curves(1, self._subjects).ranks()
-        groups = [(Rule(rank), self._subjects[ranks == rank]) for rank in np.unique(ranks).tolist()]
+        is_heavy = self._question.known.design.has_robust_markers
+        groups = [
+            (Rule.coarsest(rank, is_heavy), self._subjects[ranks == rank])
+            for rank in np.unique(ranks).tolist()
+        ]
         return [(rule, own, self.under(rule, own, draws)) for rule, own in groups]
 
     def refined(
@@ -237,14 +244,14 @@ class _Search:
             return values, []
         tolerance = self._evaluator.tolerance(subjects, values)
         check = self.under(self._finer(rule, *ladders), subjects, index)
-        off = np.flatnonzero(_moves(check, values, tolerance) > 1)
+        off = np.flatnonzero(_moves(rule, check, values, tolerance) > 1)
         if not len(off):
             return check, []
         results = {self._finer(rule, *ladders): check[off]}
         subjects, index, values, tolerance = subjects[off], index[off], values[off], tolerance[off]
         singles = [self._finer(rule, name) for name in ladders]
         results |= {each: self.under(each, subjects, index) for each in set(singles) - set(results)}
-        moves = np.array([_moves(results[each], values, tolerance) for each in singles])
+        moves = np.array([_moves(rule, results[each], values, tolerance) for each in singles])
         is_raised = moves >= np.minimum(moves.max(axis=0), 0.5)
         found = []
         for pattern in np.unique(is_raised, axis=1).T:
@@ -262,10 +269,14 @@ class _Search:
         return rule.finer(ladders, self._finest_time)
 
 
-def _moves(finer: Floats, values: Floats, tolerance: Floats) -> Floats:
+def _moves(rule: Rule, finer: Floats, values: Floats, tolerance: Floats) -> Floats:
     """Return each subject's largest change, as a multiple of the error that is allowed."""
     with np.errstate(invalid="ignore"):
-        return np.nan_to_num(np.abs(finer - values) / tolerance, nan=np.inf).max(axis=(1, 2, 3))
+        changes = (finer - values) / tolerance
+        if rule.is_random:
+            noise = np.sqrt((changes**2).mean(axis=3)) / _RANDOM_NOISE
+            changes = np.stack([noise, changes.mean(axis=3) / _RANDOM_BIAS], axis=3)
+        return np.nan_to_num(np.abs(changes), nan=np.inf).max(axis=(1, 2, 3))
 
 
 def _telling_draws(values: Floats) -> Ints:
