@@ -2,8 +2,8 @@
 
     python benchmarks/one_subject.py [readmission.csv] [--model=pbc_value]
 
-The file is `readmission` from R's frailtypack, which is not ours to ship. Each figure is the slowest
-of five subjects, in a process that has made the call before.
+The file is `readmission` from R's frailtypack, which is not ours to ship. Each figure is the
+slowest of five subjects, in a process that has made the call before.
 """
 
 import sys
@@ -74,7 +74,7 @@ def slowest_calls(model):
 if __name__ == "__main__":
     plt.switch_backend("agg")
     every = {name: (named, name) for name in NAMED} | {name: (simulated, name) for name in WORLDS}
-    every |= {"readmission": (readmission, x) for x in sys.argv[1:] if not x.startswith("--")}
+    every |= {Path(x).stem: (readmission, x) for x in sys.argv[1:] if not x.startswith("--")}
     chosen = [x.partition("=")[2] for x in sys.argv[1:] if x.startswith("--model=")]
     unit, rows = time_import(), {}
     for name in chosen or every:

@@ -184,8 +184,12 @@ class Chain:
         return nodes, edges
 
     def _hazards(self, node: _Node) -> list[int]:
-        at_risk = self._graph.at_risk
-        return [k for k in self._sets if node.state < len(at_risk) and at_risk[node.state, k]]
+        return [k for k in self._ahead(node.state) if self._graph.at_risk[node.state, k]]
+
+    def _ahead(self, state: int) -> list[int]:
+        """List the hazards that matter in this state, or in one that can follow it."""
+        from_state = self._process.from_state
+        return sorted(from_state[state]) if state < len(from_state) else []
 
     def _edges(self, node: _Node) -> list[_Edge]:
         graph, edges = self._graph, []
@@ -216,7 +220,10 @@ class Chain:
         )
         after = node._replace(added=added)
         if not graph.is_recurrent[kind]:
-            return [_Edge(node, after._replace(state=1 + kind), k, STATE_CLOCK)]
+            # Situations merge if they differ only in a count that no later hazard reads.
+            read = {graph.kind_of(n) for j in self._ahead(1 + kind) for n in self._sets[j].counted}
+            added = tuple(n * (each in read) for n, each in zip(added, self._counted, strict=True))
+            return [_Edge(node, _Node(1 + kind, node.paused, added), k, STATE_CLOCK)]
         if kind not in self.stays:
             return [_Edge(node, after, k, 1 + kind)]
         share = 1 + 2 * self.stays.index(kind)
@@ -229,7 +236,7 @@ class Chain:
         """List the gap clocks that matter from here on. A stay is timed by its event's clock."""
         if not self._graph.at_risk[node.state : node.state + 1].any():
             return []
-        clocks = {each.clock for each in self._sets.values()} - {STATE_CLOCK}
+        clocks = {self._sets[k].clock for k in self._ahead(node.state)} - {STATE_CLOCK}
         clocks |= {self._sets[k].clock for k in self._hazards(node)}
         if node.paused >= 0:
             clocks.add(1 + node.paused)

@@ -16,9 +16,13 @@ _NONE: Hazards = frozenset()
 class Process(NamedTuple):
     """The hazards that are followed into the future."""
 
-    hazards: Hazards = _NONE
+    from_state: tuple[Hazards, ...] = ()  # those that still matter, once each state is reached
     stops: Hazards = _NONE  # after the landmark, the first event of one of these ends it all
     ignored: Hazards = _NONE  # after the landmark, these have no events
+
+    @property
+    def hazards(self) -> Hazards:
+        return _NONE.union(*self.from_state)
 
 
 class Quantity(NamedTuple):
@@ -40,17 +44,24 @@ class Quantity(NamedTuple):
     is_area: bool = False  # the curve's integral from the landmark is wanted
 
 
-def needed_hazards(design: Design, wanted: set[int]) -> Hazards:
-    """Add the transitions to the `wanted` hazards, and every recurrence that bears on them."""
+def needed_hazards(design: Design, wanted: set[int]) -> tuple[Hazards, ...]:
+    """From each state on: the transitions, the `wanted` hazards, and all that bear on those."""
     graph = design.graph
-    found = wanted | set(np.flatnonzero(~graph.is_recurrent[graph.kind]).tolist())
+    paths = graph.reachable() | np.eye(len(graph.at_risk), dtype=bool)
+    possible = [set(np.flatnonzero(row).tolist()) for row in paths @ graph.at_risk]
+    return tuple(_needed_among(design, wanted, each) for each in possible)
+
+
+def _needed_among(design: Design, wanted: set[int], possible: set[int]) -> Hazards:
+    graph = design.graph
+    found = {k for k in possible if k in wanted or not graph.is_recurrent[graph.kind[k]]}
     while True:
         sets = [graph.risk_set(k) for k in found]
         kinds = {graph.kind_of(name) for each in sets for name in each.counted}
         kinds |= {int(graph.kind[k]) for k in found}
         if any(each.pauses for each in sets):
             kinds |= set(design.stay_lengths)
-        more = {k for k, kind in enumerate(graph.kind) if kind in kinds}
+        more = {k for k in possible if graph.kind[k] in kinds}
         if more <= found:
             return frozenset(found)
         found |= more
