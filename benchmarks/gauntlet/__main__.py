@@ -39,6 +39,7 @@ def read_arguments():
     parser.add_argument("--kind", help="fit only those of this kind, such as event_histories")
     parser.add_argument("--answers", action="store_true", help="judge each fit's answers too")
     parser.add_argument("--fits", type=Path, help="save fits in this folder, and load any there")
+    parser.add_argument("--draws", type=int, help="in each chain, to keep slow fits short")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=120, help="seconds for a fit or a call")
     parser.add_argument("--out", type=Path, help="append to this file, and resume from it")
@@ -62,7 +63,7 @@ def main():
     seeds = sorted(set(arguments.seeds or range(arguments.studies)) - done)
     seeds = [seed for seed in seeds if arguments.kind in (None, kind_of(seed).__name__)]
     import_seconds = time_import() if seeds else None
-    options = Options(arguments.timeout, arguments.answers, arguments.fits)
+    options = Options(arguments.timeout, arguments.answers, arguments.fits, arguments.draws)
     for record in run(seeds, arguments.workers, options):
         records.append(record | {"import_seconds": import_seconds})
         if out:

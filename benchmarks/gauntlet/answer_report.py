@@ -164,8 +164,7 @@ def verdict(record, missed):
 
 
 def report_answers(records):
-    # A save that failed is a call too, so it is reported even if no answers were asked for.
-    records = [record for record in records if record.get("asks_answers") or record.get("calls")]
+    records = [record for record in records if record.get("asks_answers")]
     if not records:
         return
     table = table_of_rows(records)

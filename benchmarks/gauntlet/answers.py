@@ -16,7 +16,7 @@ import pmjoint as pj
 from .truth.questions import Row, tables_until
 from .truth.scores import uncensored_scores
 
-SCORE_DRAWS = 400  # the default of `score`, so that both sides have the same predictions
+SCORE_DRAWS = 400  # the least that `score` takes
 Z_95 = special.ndtri(0.975)
 
 

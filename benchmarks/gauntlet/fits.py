@@ -40,12 +40,12 @@ def saved_path(folder, seed):
     return folder / f"{seed}.pickle"
 
 
-def fit_or_load(case, seed, folder):
+def fit_or_load(case, seed, folder, draws=None):
     """The fit, and the seconds that it took. They are None if it was already in the `folder`."""
     if folder is not None and saved_path(folder, seed).exists():
         return pickle.loads(saved_path(folder, seed).read_bytes()), None
     start = time.perf_counter()
-    fit = build_model(case).fit(random_seed=seed, progressbar=False)
+    fit = build_model(case).fit(draws=draws, random_seed=seed, progressbar=False)
     return fit, time.perf_counter() - start
 
 

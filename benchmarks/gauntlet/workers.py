@@ -23,6 +23,7 @@ class Options:
     timeout: float  # seconds for the fit, and for each later step
     answers: bool = False
     fits: Path | None = None  # the folder in which fits are kept
+    draws: int | None = None  # in each chain, in place of as many as the checks need
 
 
 def warm_up(options):
@@ -48,7 +49,7 @@ def warm_up(options):
 
 def work(case, seed, options):
     """Yield messages: ("starting", a step's labels), ("study", fields) or ("call", its record)."""
-    fit, seconds = fit_or_load(case, seed, options.fits)
+    fit, seconds = fit_or_load(case, seed, options.fits, options.draws)
     yield "study", judge_fit(case, fit) | ({} if seconds is None else {"seconds": seconds})
     if options.fits is not None and seconds is not None:
         saved_path(options.fits, seed).write_bytes(pickle.dumps(fit))

@@ -30,8 +30,9 @@ from .._typing import Floats, Seed
 from .study import Study, study_data
 
 DRAWS = 2000
-# In a larger study no subject moves the posterior much, so fewer draws leave each one out as well.
-_LARGE_STUDY, _DRAWS_IN_A_LARGE_STUDY = 2000, 400
+# A score needs only mean risks, for which 400 draws are enough. In a small study one subject can
+# move the posterior far, so leaving it out takes more: this many, divided by the subjects.
+_FEWEST_TO_SCORE, _DRAWS_TIMES_SUBJECTS = 400, 200_000
 
 
 class Answers(ABC):
@@ -556,7 +557,7 @@ class Answers(ABC):
         assume : Assume, optional
             It must say if each column that a formula compares with the time was `known_ahead`.
         draws : int, optional
-            By default 2,000, or 400 if the fit is to over 2,000 subjects.
+            By default 400, or for a fit to under 500 subjects, up to 2,000.
 
         Returns
         -------
@@ -571,7 +572,7 @@ class Answers(ABC):
         """
         if draws is None:
             size = self._posteriors[0][0].model.design.state["subjects"]
-            draws = DRAWS if size <= _LARGE_STUDY else _DRAWS_IN_A_LARGE_STUDY
+            draws = min(max(_DRAWS_TIMES_SUBJECTS // size, _FEWEST_TO_SCORE), DRAWS)
         data = None if study is None else study_data(study, "Scoring needs outcomes")
         options = leave_out, censoring, self._assumptions(assume), ci_prob
         return scores.score_fits(self._parts(draws), data, landmark, horizon, *options)
