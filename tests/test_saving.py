@@ -17,7 +17,7 @@ from .studies import PBC, QUIET
 
 SAVED = Path(__file__).with_name("saved")
 FORMATS = ["1-splines", "1-entry", "1-discrete", "2-two-markers"]
-FORMATS += ["2-classes", "2-curved", "2-recurrent"]
+FORMATS += ["2-classes", "2-curved", "2-recurrent", "3-stays", "3-pool"]
 VISITS, SUBJECTS = pj.datasets.pbc()
 QUESTION = {
     "visits": VISITS[VISITS["id"] == 2],
