@@ -1,6 +1,7 @@
 """What import-linter cannot see."""
 
 import ast
+import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -32,3 +33,12 @@ def test_importing_leaves_the_garbage_collector_and_pymc_alone():
     code = "import gc, sys; gc.disable = gc.enable = gc.freeze = None; import pmjoint; "
     code += "assert 'pymc' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_every_public_signature_can_be_shown():
+    public = [getattr(pmjoint, name) for name in pmjoint.__all__]
+    classes = [each for each in public if inspect.isclass(each)]
+    members = [member for each in classes for member in vars(each).items()]
+    calls = [call for name, call in members if name == "__init__" or not name.startswith("_")]
+    shown = [str(inspect.signature(call)) for call in calls + public if inspect.isfunction(call)]
+    assert any("pymc_model" in text for text in shown)

@@ -36,7 +36,7 @@ class IndependentEffects(AbstractNormalEffects):
 
     def priors(self):
         _, large, likely = self.scales.in_users_units()
-        return list(map(half_normal, large, likely))
+        return list(map(half_normal, large, likely, strict=True))
 
     def natural(self, values):
         return values.copy()

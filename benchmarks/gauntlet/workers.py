@@ -125,7 +125,7 @@ class Worker:
         while self.connection.poll():
             try:
                 message, fields = self.connection.recv()
-            except (EOFError, ConnectionError):
+            except EOFError, ConnectionError:
                 self.process.join()
                 reason = f"The worker died with exit code {self.process.exitcode}"
                 self.stop()

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _LEAST_CHECKED = 20  # draws, below which they cannot show an error of integration
 
 
-def constants_of(source: "xr.DataTree | pm.Model") -> dict[str, Floats]:
+def constants_of(source: xr.DataTree | pm.Model) -> dict[str, Floats]:
     """Return the values of a PyMC model's data, which include those that `pm.do` set."""
     if isinstance(source, xr.DataTree):
         found: Any = source["constant_data"].data_vars if "constant_data" in source.children else {}
@@ -40,7 +40,7 @@ def constants_of(source: "xr.DataTree | pm.Model") -> dict[str, Floats]:
     return {name: np.array(value) for name, value in find_constants(source).items()}
 
 
-def is_of_another(builds: Sequence["Built"], idata: xr.DataTree, name: str | None) -> bool:
+def is_of_another(builds: Sequence[Built], idata: xr.DataTree, name: str | None) -> bool:
     """Say if a fit's tree was made for another of the models that were sampled together."""
     if "prefix" not in idata.attrs:
         return False
@@ -89,8 +89,8 @@ def refuse_other_posterior(old: Floats, new: Floats, rows: list[str]) -> None:
 
 
 def find_build(
-    builds: Sequence["Built"], constants: Mapping[str, Floats], name: str | None
-) -> "Built | None":
+    builds: Sequence[Built], constants: Mapping[str, Floats], name: str | None
+) -> Built | None:
     """Return the build whose key is among the `constants`."""
     found = {
         built.prefix.removesuffix("::"): built
@@ -102,7 +102,7 @@ def find_build(
     return next(iter(found.values()), None) if name is None else found.get(name)
 
 
-def sampled_model(built: "Built", idata: xr.DataTree) -> "pm.Model | None":
+def sampled_model(built: Built, idata: xr.DataTree) -> pm.Model | None:
     """Return the build's PyMC model, unless the draws are of a changed copy, as from `pm.do`."""
     from .._pymc.added_terms import DensityCheck
 
@@ -117,7 +117,7 @@ def sampled_model(built: "Built", idata: xr.DataTree) -> "pm.Model | None":
 
 
 def sample_pymc_model(
-    model: BoundModel, built: "Built", root: "pm.Model", options: Options
+    model: BoundModel, built: Built, root: pm.Model, options: Options
 ) -> tuple[xr.DataTree, Run[Any]]:
     """Sample a built model that a user has added to. The tree has PyMC's names."""
     from .._pymc.target import PymcTarget
@@ -138,8 +138,8 @@ def sample_pymc_model(
 def adopt(
     model: BoundModel,
     idata: xr.DataTree,
-    built: "Built | None",
-    root: "pm.Model | None",
+    built: Built | None,
+    root: pm.Model | None,
     name: str | None,
 ) -> xr.DataTree:
     """Return a copy of a sampler's tree with this model's names, and a record of its checks.
@@ -197,7 +197,7 @@ def adopt(
     return result
 
 
-def _may_read_effects(built: "Built", idata: xr.DataTree, has_new_variables: bool) -> bool:
+def _may_read_effects(built: Built, idata: xr.DataTree, has_new_variables: bool) -> bool:
     """Say if the copy that was sampled may have had a term of the user's in the random effects."""
     from .._pymc.added_terms import Added, DensityCheck
 
@@ -288,7 +288,7 @@ def _assumed_record(posterior: xr.Dataset) -> dict[str, Any]:
 
 def _integration_shift(
     model: BoundModel,
-    built: "Built",
+    built: Built,
     draws: xr.Dataset,
     constants: Mapping[str, Floats],
     params: Floats,

@@ -70,7 +70,7 @@ def _refuse_different(a: JointModel, b: JointModel) -> None:
         same = describe(a._bound) == describe(b._bound)
     else:
         ours, theirs = used_tables(a._bound), used_tables(b._bound)
-        same = len(ours) == len(theirs) and all(map(pd.DataFrame.equals, ours, theirs))
+        same = len(ours) == len(theirs) and all(map(pd.DataFrame.equals, ours, theirs, strict=True))
     if not same:
         raise SpecificationError("These fits are of different data, so they cannot be compared.")
 

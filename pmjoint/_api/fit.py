@@ -76,7 +76,7 @@ class Fit(Answers):
             built = find_build(model._builds, constants_of(idata), name)
             self._adopt(built, built and sampled_model(built, idata), name)
 
-    def _adopt(self, built: "Built | None", root: "pm.Model | None", name: str | None) -> None:
+    def _adopt(self, built: Built | None, root: pm.Model | None, name: str | None) -> None:
         self._source = None if built is None or root is None else (built, root)
         self._tree = adopt(self.model._bound, self._tree, built, root, name)
         self._with_pending_draws(CORES, 0)
@@ -128,10 +128,10 @@ class Fit(Answers):
     def _sample_pymc(
         cls,
         model: JointModel,
-        root: "pm.Model",
+        root: pm.Model,
         name: str | None,
         options: Options,
-        built: "Built | None" = None,
+        built: Built | None = None,
     ) -> tuple[Self, Run[Any]]:
         if built is None and hasattr(root, "named_vars"):
             built = find_build(model._builds, constants_of(root), name)

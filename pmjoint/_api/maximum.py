@@ -40,7 +40,7 @@ class MaximumLikelihood(Answers):
         baseline needed them, and `report` then says so.
     """
 
-    def __init__(self, model: "JointModel", found: Maximum) -> None:
+    def __init__(self, model: "JointModel", found: Maximum) -> None:  # noqa: UP037
         self.model, self._found = model, found
         self.params, self.standard_errors = found.params, found.standard_errors
         self.covariance, self.log_likelihood = found.covariance, found.log_likelihood

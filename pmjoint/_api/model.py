@@ -31,6 +31,7 @@ from .._typing import Seed
 from .maximum import MaximumLikelihood
 from .study import Study, study_data
 
+# Public signatures quote these names, or `inspect.signature` could not show them in a notebook.
 if TYPE_CHECKING:
     import pymc as pm
 
@@ -139,9 +140,9 @@ class JointModel:
         random_seed: Seed = None,
         progressbar: bool = True,
         integration: Integration | None = None,
-        pymc_model: "pm.Model | None" = None,
+        pymc_model: "pm.Model | None" = None,  # noqa: UP037
         name: str | None = None,
-    ) -> "Fit":
+    ) -> "Fit":  # noqa: UP037
         """Sample the posterior with NUTS. A failed check gives a `ConvergenceWarning`.
 
         If the fit shows that a default baseline needs more knots, it is done again with them. The
@@ -183,7 +184,7 @@ class JointModel:
 
     def _sample(
         self, formulation: str, integration: Integration | None, options: Options
-    ) -> tuple["Fit", Run[Any]]:
+    ) -> tuple[Fit, Run[Any]]:
         """Sample, and start again with more knots for as long as a baseline needs them."""
         from .fit import Fit
 
@@ -204,7 +205,7 @@ class JointModel:
         given: Mapping[str, Any] | None = None,
         extra: Callable[[Any], Any] | None = None,
         name: str = "",
-    ) -> "pm.Model":
+    ) -> "pm.Model":  # noqa: UP037
         """Return the model as a `pm.Model`, with the posterior that `fit` samples.
 
         Inside `with pm.Model():` it adds to that model, and returns it.

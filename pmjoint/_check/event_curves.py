@@ -28,7 +28,7 @@ class EventCurves(NamedTuple):
     times: dict[str, Floats]  # for each hazard, and for events of unknown cause
 
     @classmethod
-    def of(cls, design: Design, observed: Outcomes) -> "EventCurves":
+    def of(cls, design: Design, observed: Outcomes) -> EventCurves:
         graph, observed = design.graph, spread_evenly(design.graph, observed)
         if graph.is_competing:
             names = [

@@ -137,7 +137,7 @@ class Scores(Table):
             rows.append(dict(zip(_KEYS, (cause, landmark, times[-1]), strict=True)) | means)
         return pd.DataFrame(rows).set_index("cause")
 
-    def difference(self, other: "Scores") -> pd.DataFrame:
+    def difference(self, other: Scores) -> pd.DataFrame:
         """Return this model's `auc` and `brier` less those of an `other`, on the same subjects.
 
         Both take this one's weights for censoring, and the bootstrap resamples them in pairs.
@@ -151,12 +151,14 @@ class Scores(Table):
 
             estimate, error = ours.bootstrap(change)
             for k in range(len(ours.names)):
-                auc, brier = map(self._interval, ("auc", "brier"), estimate[k], error[k])
+                auc, brier = map(
+                    self._interval, ("auc", "brier"), estimate[k], error[k], strict=True
+                )
                 rows.append(ours.keys(k) | auc | brier)
         return pd.DataFrame(rows).set_index("cause")
 
     @staticmethod
-    def stacking_weights(scores: Sequence["Scores"]) -> Floats:
+    def stacking_weights(scores: Sequence[Scores]) -> Floats:
         """Return the weights under which the models' mean risk has the least total Brier score."""
         products = np.zeros((len(scores),) * 2)
         for windows in zip(*_matched(scores), strict=True):
@@ -179,7 +181,11 @@ def _matched(scores: Sequence[Scores]) -> list[list[Window]]:
     every = [each._windows if isinstance(each, Scores) else [] for each in scores]
     for own in every:
         keys = [[w.predictions[:3] for w in each] for each in (own, every[0])]
-        if not own or keys[0] != keys[1] or not all(map(Window.has_subjects_of, own, every[0])):
+        if (
+            not own
+            or keys[0] != keys[1]
+            or not all(map(Window.has_subjects_of, own, every[0], strict=True))
+        ):
             raise SpecificationError(
                 "These must be whole tables of scores, of the same subjects, causes and times."
             )

@@ -51,7 +51,7 @@ def windows(landmark: Any, horizon: Any) -> list[tuple[Any, Any]]:
         starts, stops = listed(landmark), listed(horizon)
         index = np.broadcast(range(len(starts)), range(len(stops)))
         pairs = {(_label(starts[i]), _label(stops[j])): (starts[i], stops[j]) for i, j in index}
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pairs = {}
     if not pairs:
         raise SpecificationError(_ON_WINDOWS)
@@ -69,7 +69,7 @@ def _label(time: Any) -> float | str:
 
 
 def _times(cohort: Cohort, pair: tuple[Any, Any]) -> tuple[Floats, Floats]:
-    start, stop = map(read_subject_times, [cohort] * 2, pair, ["landmark", "horizon"])
+    start, stop = map(read_subject_times, [cohort] * 2, pair, ["landmark", "horizon"], strict=True)
     if (stop <= start).all():
         raise SpecificationError(_ON_WINDOWS)
     col.refuse(

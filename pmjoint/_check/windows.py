@@ -31,7 +31,7 @@ class Predictions(NamedTuple):
     after: Floats  # the event lies in (after, end], or is at the end if the two are equal
     pareto_k: Floats  # of the weights that left the subject out, or NaN
 
-    def take(self, index: Any) -> "Predictions":
+    def take(self, index: Any) -> Predictions:
         return Predictions(*self[:3], *(column[index] for column in self[3:]))
 
     @property
@@ -144,6 +144,6 @@ class Window:
         samples = np.ma.masked_invalid(spread(resample, range(_RESAMPLES)))
         return function(np.ones(len(order))), samples.std(axis=0).filled(np.nan)
 
-    def has_subjects_of(self, other: "Window") -> bool:
+    def has_subjects_of(self, other: Window) -> bool:
         pairs = zip(self.predictions[3:-1], other.predictions[3:-1], strict=True)
         return all(a.ndim == 2 or pd.Index(a).equals(pd.Index(b)) for a, b in pairs)

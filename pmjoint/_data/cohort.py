@@ -43,7 +43,7 @@ class Cohort:
     landmark: Floats | None = None
     end: Floats | None = None  # of follow-up, where visits after it are treated apart
     events: Timeline | None = None  # those that do not end follow-up
-    for_markers: "Cohort | None" = None  # the same subjects, if markers see other covariates
+    for_markers: Cohort | None = None  # the same subjects, if markers see other covariates
     planned: Mapping[str, Covariate] = field(default_factory=dict)  # these replace the tables'
     held_from: float = np.inf  # the time from which trajectories stay where they are
     _covariates: dict[Any, Covariate] = field(default_factory=dict, init=False, repr=False)

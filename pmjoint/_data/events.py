@@ -21,7 +21,7 @@ class Listed(NamedTuple):
     status: Any  # an array of labels
     is_last: Bools  # it is the subject's own status
 
-    def where(self, chosen: Bools | Ints) -> "Listed":
+    def where(self, chosen: Bools | Ints) -> Listed:
         return type(self)._make(column[chosen] for column in self)
 
 

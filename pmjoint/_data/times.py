@@ -36,7 +36,7 @@ def read_subject_times(cohort: Cohort, given: Any, what: str) -> Floats:
 def read_time_list(times: Any) -> Floats:
     try:
         values = np.unique(_as_typed(times))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise SpecificationError("`times` is a number or a list of them.") from None
     if not 1 <= len(values) <= MAX_TIMES:
         raise SpecificationError(f"Give 1 to {MAX_TIMES:,} times, not {len(values):,}.")

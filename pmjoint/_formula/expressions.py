@@ -130,7 +130,7 @@ class Evaluator:
             )
         return value == 1
 
-    def _held(self) -> "Evaluator":
+    def _held(self) -> Evaluator:
         """Hold comparisons with the covariates, so that a step in time is no infinite slope."""
         if HELD_TIME not in self.frame or self.time is None:
             return self

@@ -57,7 +57,7 @@ def read_boundary(boundary: Any, lowest: float = -np.inf) -> tuple[float, float]
     """Check a spline's `boundary=`."""
     try:
         low, high = map(float, boundary)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         low = high = np.nan
     if isinstance(boundary, str) or not (lowest <= low < high and np.isfinite(high - low)):
         floor = f", from {lowest:g} on" if np.isfinite(lowest) else ""

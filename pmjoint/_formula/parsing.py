@@ -93,7 +93,7 @@ class Aliases:
             return ast.Name(self._names.get(factor.expr, factor.expr))
         try:
             tree = ast.parse(factor.expr, mode="eval").body
-        except (SyntaxError, RecursionError, ValueError):
+        except SyntaxError, RecursionError, ValueError:
             raise SpecificationError(
                 f"Cannot use {self.written(factor.expr)!r} in a formula: it is not an expression."
             ) from None

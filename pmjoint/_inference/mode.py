@@ -54,7 +54,7 @@ class Mode:
         full[np.ix_(self.free, self.free)] = self.root @ self.root.T
         return full
 
-    def marginal(self, index: Ints) -> "Mode":
+    def marginal(self, index: Ints) -> Mode:
         """Return the approximation for these coordinates alone."""
         root = np.linalg.cholesky(self.covariance[np.ix_(index, index)])
         return replace(self, free=index, root=root)

@@ -91,7 +91,7 @@ class Posterior:
         return self.checked(self.model.records, self.likelihood)
 
     @cached_property
-    def classes(self) -> list["Posterior"]:
+    def classes(self) -> list[Posterior]:
         """The same draws, with every subject taken to be in each latent class in turn."""
         if self.model.design.membership is None:
             return [self]

@@ -88,7 +88,7 @@ def _groups(
     return groups
 
 
-def count_stuck(sampler: "EffectSampler", draws: Floats, effects: Floats) -> int:
+def count_stuck(sampler: EffectSampler, draws: Floats, effects: Floats) -> int:
     """Count the subjects whose sampled `effects` (draws, subjects, q) miss a mode.
 
     They are held to fresh draws given the parameters' `draws`, which come from every mode.

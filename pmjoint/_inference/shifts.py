@@ -29,7 +29,7 @@ class Shift(NamedTuple):
     time: float
     both: float
     shortcut: float = 0.0  # the part that is due to one
-    remedy: "Remedy | None" = None
+    remedy: Remedy | None = None
 
     @property
     def steps(self) -> tuple[int, int]:
@@ -97,7 +97,7 @@ def reweighted_move(draws: Floats, change: Floats) -> Floats:
 class _Step:
     """What a finer likelihood adds to a coarser one, at the first `count` draws."""
 
-    def __init__(self, totals: "_Totals", coarse: Corrected, fine: Corrected, count: int) -> None:
+    def __init__(self, totals: _Totals, coarse: Corrected, fine: Corrected, count: int) -> None:
         self._totals, self._coarse, self._fine, self.count = totals, coarse, fine, count
 
     @property
@@ -111,7 +111,7 @@ class _Step:
         known = 0.0 if slopes is None else self._totals.x[: self.count] @ slopes
         return reweighted_move(self._totals.draws[: self.count], self.changes - known)
 
-    def move_with(self, other: "_Step") -> Floats:
+    def move_with(self, other: _Step) -> Floats:
         return reweighted_move(self._totals.draws[: self.count], self.changes + other.changes)
 
     def regress(self) -> tuple[Floats, float]:

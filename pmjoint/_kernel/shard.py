@@ -27,7 +27,7 @@ class Shard:
     blocks: Blocks
     subject: Ints  # of each unit, in order
     log_weight: Floats  # of each unit
-    entry: "Shard | None" = None  # of the `entrants`
+    entry: Shard | None = None  # of the `entrants`
     entrants: Ints | None = None
     classes: int = 1  # each history has a unit for each
 

@@ -31,7 +31,7 @@ class Values(NamedTuple):
     side: Floats  # -1 at or below a detection limit, 1 at or above one, and otherwise 0
     offset: Floats
 
-    def take(self, index: Any) -> "Values":
+    def take(self, index: Any) -> Values:
         return Values(*(column[index] for column in self))
 
 

@@ -55,14 +55,14 @@ class Program:
     operations: dict[Operation, int] = field(default_factory=dict)
     inputs: list[Any] = field(default_factory=list)
 
-    def add(self, operation: Operation) -> "Value":
+    def add(self, operation: Operation) -> Value:
         return Value(self, self.operations.setdefault(operation, len(self.operations)))
 
-    def input(self, source: Any) -> "Value":
+    def input(self, source: Any) -> Value:
         self.inputs.append(source)
         return self.add(Operation(slots.INPUT, len(self.inputs) - 1))
 
-    def ending_in(self, result: "Value") -> tuple[Operation, ...]:
+    def ending_in(self, result: Value) -> tuple[Operation, ...]:
         return tuple(self.operations)[: result.index + 1]
 
 
@@ -75,54 +75,54 @@ class Value:
 
     __array_ufunc__ = None  # so that NumPy's scalars defer to these methods
 
-    def _apply(self, code: int, k: float = 0.0, m: float = 0.0) -> "Value":
+    def _apply(self, code: int, k: float = 0.0, m: float = 0.0) -> Value:
         return self.program.add(Operation(code, self.index, 0, float(k), float(m)))
 
-    def __add__(self, other: Self | float) -> "Value":
+    def __add__(self, other: Self | float) -> Value:
         if isinstance(other, Value):
             return self.program.add(Operation(slots.ADD, self.index, other.index))
         return self._apply(slots.AFFINE, 1.0, other) if other else self
 
-    def __mul__(self, other: Self | float) -> "Value":
+    def __mul__(self, other: Self | float) -> Value:
         if isinstance(other, Value):
             return self.program.add(Operation(slots.MULTIPLY, self.index, other.index))
         return self if other == 1 else self._apply(slots.AFFINE, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> Value:
         return self * -1.0
 
-    def __sub__(self, other: Self | float) -> "Value":
+    def __sub__(self, other: Self | float) -> Value:
         return self + -other
 
-    def __rsub__(self, other: float) -> "Value":
+    def __rsub__(self, other: float) -> Value:
         return self._apply(slots.AFFINE, -1.0, other)
 
-    def __truediv__(self, other: Self | float) -> "Value":
+    def __truediv__(self, other: Self | float) -> Value:
         return self * (1 / other)
 
-    def __rtruediv__(self, other: float) -> "Value":
+    def __rtruediv__(self, other: float) -> Value:
         return self._apply(slots.RECIPROCAL) * other
 
-    def __pow__(self, power: Self | float) -> "Value":
+    def __pow__(self, power: Self | float) -> Value:
         if isinstance(power, Value) or power % 1 or not 0 < abs(power) <= _MOST_MULTIPLIED:
             return (self.log() * power).exp()
         if power < 0:
             return 1 / self**-power
         return self if power == 1 else self ** (power - 1) * self
 
-    def __rpow__(self, base: float) -> "Value":
+    def __rpow__(self, base: float) -> Value:
         return (self * np.log(base)).exp()
 
-    def exp(self) -> "Value":
+    def exp(self) -> Value:
         return self._apply(slots.EXP)
 
-    def log(self) -> "Value":
+    def log(self) -> Value:
         return self._apply(slots.LOG)
 
-    def softplus(self) -> "Value":
+    def softplus(self) -> Value:
         return self._apply(slots.SOFTPLUS)
 
-    def ramp(self, width: float) -> "Value":
+    def ramp(self, width: float) -> Value:
         return self._apply(slots.RAMP, width)

@@ -66,7 +66,7 @@ class Rows:
         return replace(self, unit=unit, terms=taken(self.terms), curve=curve)
 
     @cached_property
-    def inputs(self) -> list["Rows"]:
+    def inputs(self) -> list[Rows]:
         """Those of its curve."""
         return [
             Rows(self.kind, self.unit, terms) for terms in (self.curve.inputs if self.curve else ())

@@ -23,7 +23,7 @@ class Times(NamedTuple):
     is_by_subject: bool
 
     @classmethod
-    def read(cls, cohort: Cohort, times: Any, horizon: Any = None) -> "Times":
+    def read(cls, cohort: Cohort, times: Any, horizon: Any = None) -> Times:
         if (times is None) == (horizon is None):
             raise SpecificationError(
                 "Give `times` for everyone, or one `horizon` for each subject."

@@ -26,7 +26,7 @@ class KernelOp(Op):
     """From the parameters to two arrays. With `entry_only`, it is for the chance of entering."""
 
     ndims: tuple[int, int]
-    twin: "KernelOp"  # the equal Op that compiled code calls, which this one keeps alive
+    twin: KernelOp  # the equal Op that compiled code calls, which this one keeps alive
 
     def __init__(self, model: BoundModel, integration: Integration, entry_only: bool) -> None:
         self.model, self.integration, self.entry_only = model, integration, entry_only

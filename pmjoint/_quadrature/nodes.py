@@ -47,7 +47,7 @@ class Nodes(NamedTuple):
     guided: bool = False  # placed by each family's guide, not by its density
     is_warm: bool = False  # see `Blocks.keep_modes`
     corrections: Floats = np.empty((0, WIDTH))  # (nodes, WIDTH), added to the log weights
-    entry: "Nodes | None" = None  # for the probability of entering, if it has its own
+    entry: Nodes | None = None  # for the probability of entering, if it has its own
 
 
 def in_every_lane(points: Floats) -> Floats:

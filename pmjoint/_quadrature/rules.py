@@ -53,7 +53,7 @@ class GaussHermite:
             return (self.nodes,) * directions
         return (self.nodes if self.adaptive else self.nodes + (1,) * q)[:directions]
 
-    def spanning(self, q: int, rank: int) -> "Integration":
+    def spanning(self, q: int, rank: int) -> Integration:
         """Return the rule with nodes in every direction: three, where the integrand is normal."""
         given = self.nodes if isinstance(self.nodes, tuple) else self.counts(q, rank)
         counts = (given + (3,) * q)[:q]
@@ -97,7 +97,7 @@ class MonteCarlo:
         check_count("random_seed", self.random_seed, 0, 2**63 - 1)
         _check_time_nodes(self.time_nodes)
 
-    def spanning(self, q: int, rank: int) -> "Integration":
+    def spanning(self, q: int, rank: int) -> Integration:
         return self
 
     def size(self, q: int, rank: int) -> int:

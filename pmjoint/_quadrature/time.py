@@ -28,7 +28,7 @@ class Breaks(NamedTuple):
     time: Floats
     knots: Floats = np.empty(0)  # on the baselines' clock
 
-    def mirrored(self) -> "Breaks":
+    def mirrored(self) -> Breaks:
         """Return those of the function of minus the time, for knots on the study's clock."""
         return Breaks(-np.r_[self.common, self.knots], self.subject, -self.time)
 

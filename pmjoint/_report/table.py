@@ -34,7 +34,7 @@ class Table(pd.DataFrame):
         return cls.of(frame, tables[0]._picture, **tables[0]._extras | {"keys": [*keys, name]})
 
     @property
-    def plot(self) -> "_Plotter":
+    def plot(self) -> _Plotter:
         """Draw the result. `ax=` takes an axes for each panel.
 
         With any other argument, or as in `plot.line()`, this is pandas' plotting.

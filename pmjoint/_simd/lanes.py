@@ -80,7 +80,7 @@ def _define(function: Any, arguments: tuple[Any, ...], result: Any, emit: Any) -
     def match(*given: Any) -> Any:
         if function.__module__ != __name__ and not {LANES, TABLE_TYPE} & set(given):
             return None  # an operator on plain numbers is not ours to redefine
-        fits = all(map(_accepts, arguments, given))
+        fits = all(map(_accepts, arguments, given, strict=False))
         return result(*arguments) if fits else None
 
     # numba reads the number of arguments from the typer's signature.

@@ -174,7 +174,7 @@ def reporting_damage(path: str | os.PathLike[str]) -> Iterator[None]:
     """Turn the errors of making a fit from a damaged tree into one that names its file."""
     try:
         yield
-    except (DataError, SpecificationError):
+    except DataError, SpecificationError:
         raise
     except (KeyError, TypeError, ValueError, IndexError, AttributeError, ArithmeticError) as error:
         raise DataError(f"{os.fspath(path)!r} is damaged: {error!r}") from error

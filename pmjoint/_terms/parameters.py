@@ -112,7 +112,7 @@ class Coordinate(NamedTuple):
             return (self.a - 1) * np.log(ends[0]) + (self.b - 1) * np.log(ends[1])
         return -0.5 * self.standard_score(values) ** 2
 
-    def widened(self, weight: float) -> "Coordinate":
+    def widened(self, weight: float) -> Coordinate:
         if self.distribution == "Beta":
             return self._replace(a=1 + weight * (self.a - 1), b=1 + weight * (self.b - 1))
         return self._replace(b=self.b / np.sqrt(weight))

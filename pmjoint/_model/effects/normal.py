@@ -143,7 +143,7 @@ class NormalEffects(AbstractNormalEffects):
 
     def priors(self) -> list[Coordinate]:
         _, large, likely = self.scales
-        return list(map(half_normal, large, likely)) + self._lkj(2.0)
+        return list(map(half_normal, large, likely, strict=True)) + self._lkj(2.0)
 
     @cached_property
     def is_rebased(self) -> bool:
