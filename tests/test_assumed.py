@@ -282,3 +282,26 @@ def test_a_value_at_a_detection_limit_has_its_expected_residual():
     found = fit.residuals()
     assert found["at_limit"].tolist() == [True] * 2 + [False] * 6
     assert found["residual"][:3].tolist() == pytest.approx([np.divide(*below)] * 2 + [0], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("key", "labels", "message"),
+    [
+        ("arm", ["low", "Low", "high"], "'Low'"),
+        ("arm", ["low", None, "high"], "empty cell in column 'arm'"),
+        ("site", ["north", "north.", "south"], "'north.'"),
+        ("id", ["a", "A", "b"], "'A'"),
+        ("remarks", ["x", "y", "z"], "'remarks', which the subjects do not"),
+    ],
+)
+def test_no_row_of_a_course_is_passed_over_for_a_slip(key, labels, message):
+    people = pd.DataFrame({"id": ["a", "b"], "arm": ["low", "high"], "site": ["north", "south"]})
+    visits = pd.DataFrame({"id": list("aabb"), "t": [0, 1] * 2, "dose": [0, 1, 1, 2]})
+    study = pj.Study(visits, people.assign(end=3, status="dead"), **NAMES)
+    model = pj.JointModel(study, {}, {"dead": pj.Hazard("arm + dose", "constant")})
+    fit = fixed(model, dict.fromkeys(model.parameters, 0.1))
+    course = pd.DataFrame({key: labels, "t": [0, 1, 0], "dose": [0, 2, 1]})
+    with pytest.raises(pj.DataError, match=message):
+        fit.predict_risk(
+            visits, people, landmark=0, times=2, assume=pj.Assume(courses={"dose": course})
+        )

@@ -73,9 +73,9 @@ def apply(design: Design, cohort: Cohort, assume: Assume, since: Floats) -> Coho
             unseen = np.flatnonzero(_is_still_to_come(design, cohort, name))
             never = np.full(len(unseen), NEVER)
             cohort = cohort.with_course(name, None, unseen, 0 * never, never)
-    for name, levels in covariates_of(design).items():
+    for name in covariates_of(design):
         if not isinstance(assume.courses.get(name, "hold"), str):
-            cohort = _with_course(cohort, name, levels, assume, since)
+            cohort = _with_course(design, cohort, name, assume, since)
     return replace(cohort, held_from=design.horizon) if assume.trajectories == "hold" else cohort
 
 
@@ -84,15 +84,40 @@ def _is_still_to_come(design: Design, cohort: Cohort, name: str) -> Any:
     return (time > np.asarray(cohort.landmark)) & (time < NEVER)
 
 
-def _with_course(cohort: Cohort, name: str, levels: Any, assume: Assume, since: Floats) -> Cohort:
-    names, what = cohort.names, f"course of {name!r}"
+def _owners(design: Design, cohort: Cohort, key: pd.Series, what: str) -> pd.Series:
+    """Return each subject's value of a column that says whose rows of a course they are.
+
+    A row may be for nobody who is here. But one with a slip in that column must not be passed over.
+    """
+    name = str(key.name)
+    own = PROFILE_ID if name == cohort.names.id and cohort.has(PROFILE_ID) else name
+    if not cohort.has(own):
+        raise DataError(
+            f"The {what} has a column {name!r}, which the subjects do not. Any column besides the "
+            "time and the covariate must say whose rows they are, so drop it if it does not."
+        )
+    if key.isna().any():
+        raise DataError(f"The {what} has an empty cell in column {name!r}.")
+    owners = cohort.per_subject(own, is_time=False).astype(object)
+    if (levels := covariates_of(design).get(name)) is not None:
+        col.read_factor(key, levels)
+    elif name == cohort.names.id:
+        col.refuse_lookalikes(name, pd.unique(np.r_[owners, key.astype(object)]))
+    else:
+        col.refuse_misspellings(name, key.unique().tolist(), owners.unique().tolist())
+    return owners
+
+
+def _with_course(
+    design: Design, cohort: Cohort, name: str, assume: Assume, since: Floats
+) -> Cohort:
+    names, levels, what = cohort.names, covariates_of(design)[name], f"course of {name!r}"
     table = col.tidy(assume.courses[name], what)
     time, column = (col.require(table, each, what) for each in (names.time, name))
     keys = [key for key in table if key not in (time.name, *assume.courses)]
     owners = pd.DataFrame(index=range(len(cohort)))
     for key in keys:
-        own = PROFILE_ID if key == names.id and cohort.has(PROFILE_ID) else key
-        owners[key] = cohort.per_subject(own, is_time=False).astype(object)
+        owners[key] = _owners(design, cohort, col.plain(table[key]), what)
     rows = table[keys].apply(col.plain).astype(object).assign(_row=table.index)
     how: Any = {"on": keys} if keys else {"how": "cross"}
     pairs = owners.assign(_subject=owners.index).merge(rows, **how)
