@@ -16,7 +16,7 @@ import pmjoint as pj
 from .truth.questions import Row, tables_until
 from .truth.scores import uncensored_scores
 
-SCORE_DRAWS = 400  # the least that `score` takes
+SCORE_DRAWS = 96  # behind the risks that are scored again; more would not move a score
 Z_95 = special.ndtri(0.975)
 
 

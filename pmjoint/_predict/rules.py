@@ -16,17 +16,16 @@ _ALONG_FIRST = (5, 8, 13, 21, 35, 61, 111, 201, 401)
 _MOST_GAUSS_HERMITE = 21
 _REACH = 7.0  # sds, of evenly spaced nodes
 # A Student-t marker leaves b tails that fall as a power, which Gauss-Hermite nodes do not reach.
-# From this many nodes, they are then evenly spaced in arcsinh z.
+# From this many nodes, they are then evenly spaced and `_stretched`. Their spacing is a power of
+# their number. It was the cheapest that matched dense grids, for values with many slips.
 _FEWEST_STRETCHED = 8
-_STRETCHED_REACH, _STRETCHED_REACH_BY_NODE = 60.0, 0.9  # sds: the most, and for each node
+_SPACING, _SPACING_POWER, _WIDEST = 2.2, -0.38, 10.7  # the last is 60 sds once stretched
+_STRETCH = 0.35
 # Nodes along each of the next directions.
 _ALONG_OTHERS = ((3, 2, 2), (5, 3, 3), (8, 5, 4), (13, 7, 5), (21, 11, 7), (41, 15, 8))
 _GRID_DIRECTIONS = 1 + len(_ALONG_OTHERS[0])
 # With more directions than a grid can have, these are the Sobol' points in all.
 _SOBOL_POINTS = (256, 1024, 4096, 16384)
-# Their least normal directions are stretched to sinh(a z) / a. Otherwise a point far out in a long
-# tail, as a binary marker leaves, can get most of the weight.
-_SOBOL_STRETCH = 0.4
 _LEAST_LOG_WEIGHT = -28.0  # the corners of a grid below this are left out
 MOST_NODES = 20_000
 DIRECTIONS = ("first", "others", "time")
@@ -80,12 +79,19 @@ class Rule(NamedTuple):
         return _grid(max(self.rank, 1), self.first, self.others, bool(self.has_heavy_tails))
 
 
+def _stretched(z: Floats) -> tuple[Floats, Floats]:
+    """Move standard normal nodes out to sinh(a z) / a, and give the log ratios of their weights."""
+    points = np.sinh(_STRETCH * z) / _STRETCH
+    return points, np.log(np.cosh(_STRETCH * z)) + (z**2 - points**2) / 2
+
+
 def _line(count: int, has_heavy_tails: bool) -> tuple[Floats, Floats]:
     if has_heavy_tails and count >= _FEWEST_STRETCHED:
-        reach = np.arcsinh(min(_STRETCHED_REACH_BY_NODE * count, _STRETCHED_REACH))
+        reach = min(_SPACING * count**_SPACING_POWER * (count - 1) / 2, _WIDEST)
         even = np.linspace(-reach, reach, count)
-        log_weights = np.log(np.cosh(even)) - np.sinh(even) ** 2 / 2
-        return np.sinh(even)[:, None], log_weights - logsumexp(log_weights)
+        points, log_ratios = _stretched(even)
+        log_weights = log_ratios - even**2 / 2
+        return points[:, None], log_weights - logsumexp(log_weights)
     if count <= _MOST_GAUSS_HERMITE:
         return gauss_hermite((count,))
     points = np.linspace(-_REACH, _REACH, count)
@@ -106,11 +112,14 @@ def _grid(rank: int, first: int, others: int, has_heavy_tails: bool) -> tuple[Fl
 
 @lru_cache(maxsize=8)
 def _stretched_sobol(count: int, rank: int) -> tuple[Floats, Floats]:
-    """Return points (count, rank, WIDTH), and the logs of their importance weights."""
+    """Return points (count, rank, WIDTH), and the logs of their importance weights.
+
+    The least normal directions are stretched. Otherwise a point far out in a long tail, such as a
+    binary marker leaves, can get most of the weight.
+    """
     z = sobol(count, rank, 0)
     points, corrections = aligned(count * rank).reshape(z.shape), aligned(count)
     points[:] = z
-    z = z[:, :_GRID_DIRECTIONS]
-    points[:, :_GRID_DIRECTIONS] = stretched = np.sinh(_SOBOL_STRETCH * z) / _SOBOL_STRETCH
-    corrections[:] = (np.log(np.cosh(_SOBOL_STRETCH * z)) + (z**2 - stretched**2) / 2).sum(axis=1)
+    points[:, :_GRID_DIRECTIONS], log_ratios = _stretched(z[:, :_GRID_DIRECTIONS])
+    corrections[:] = log_ratios.sum(axis=1)
     return points, corrections
