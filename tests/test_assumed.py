@@ -305,3 +305,75 @@ def test_no_row_of_a_course_is_passed_over_for_a_slip(key, labels, message):
         fit.predict_risk(
             visits, people, landmark=0, times=2, assume=pj.Assume(courses={"dose": course})
         )
+
+
+def test_a_contrast_takes_one_row_for_each_subject(stopping):
+    rows = pd.DataFrame({"id": [1, 1, 2], "off": [0, 1, 0]})
+    with pytest.raises(pj.DataError, match=r"one row for each subject.*subjects 1"):
+        stopping.contrast(ARMS, times=4, subjects=rows)
+    resampled = stopping.contrast(ARMS, times=4, subjects=rows.iloc[[1, 1, 2]], kind="levels")
+    assert resampled["mean"][0] == pytest.approx(1 - np.exp([-0.8, -0.8, -0.4]).mean())
+
+
+WORKED_OUT = {
+    "square": lambda v: v["t"] ** 2,
+    "by arm": lambda v: np.sqrt(v["t"]) * (v["id"] % 2),
+    "by weight": lambda v: v["t"] * np.sin(v["id"]),
+    "late": lambda v: np.maximum(v["t"] - 3, 0),
+    "period": lambda v: np.where(v["t"] > 2, "late", "early"),
+    "after baseline": lambda v: 1 * (v["t"] > 0),
+}
+MEASURED = {
+    "noisy": lambda v: 0.2 * v["t"] + np.sin(v.index),
+    "treated": lambda v: 1 * (v["t"] > v["id"] % 5),
+    "on and off": lambda v: np.where(np.sin(v.index) > 0, "on", "off"),
+}
+
+
+@pytest.mark.parametrize("spread", [0, 0.3])
+@pytest.mark.parametrize("name", WORKED_OUT | MEASURED)
+def test_a_column_that_was_worked_out_from_the_time_is_not_held_unasked(name, spread):
+    rng = np.random.default_rng(0)
+    visits = pd.DataFrame({"id": np.repeat(range(40), 6), "t": np.tile(np.arange(6.0), 40)})
+    visits["t"] += rng.uniform(-spread, spread, 240) * (visits["t"] > 0)
+    visits = visits.assign(z=(WORKED_OUT | MEASURED)[name])
+    subjects = pd.DataFrame({"id": range(40), "end": 7, "status": "dead"})
+    model = pj.JointModel(
+        pj.Study(visits, subjects, **NAMES), {}, {"dead": pj.Hazard("z", "constant")}
+    )
+    fit = fixed(model, dict(zip(model.parameters, [0, -2], strict=True)))
+    own, expected = visits[visits["id"] == 1], pytest.approx(-np.expm1(-np.exp(-2)))
+    if name in WORKED_OUT:
+        with pytest.raises(pj.SpecificationError, match="'z' moves with time"):
+            fit.predict_risk(own, landmark=0, times=1)
+    else:
+        assert fit.predict_risk(own, landmark=0, times=1)["mean"][0] == expected
+    if name in ("period", "after baseline"):  # it never changes again, so it can be held
+        assert fit.predict_risk(own, landmark=4, times=5)["mean"][0] == expected
+
+
+def test_a_count_of_events_that_is_noted_at_visits_is_not_held_unasked():
+    events = numbered_rows(40).query("status == 'hosp'").rename(columns={"end": "t"})
+    visits = pd.DataFrame({"id": np.repeat(range(40), 4), "t": np.tile(np.arange(4.0), 40)})
+    visits["so_far"] = [
+        len(events[(events["id"] == i) & (events["t"] <= t)]) for i, t in visits.values
+    ]
+    subjects = pd.DataFrame({"id": range(40), "end": 4, "status": "censored"})
+    study = pj.Study(visits, subjects, events=events[["id", "t", "status"]], **NAMES)
+    model = pj.JointModel(study, {}, {"hosp": pj.Hazard("so_far", "constant", recurrent=True)})
+    fit = fixed(model, dict.fromkeys(model.parameters, 0.1))
+    with pytest.raises(pj.SpecificationError, match=r"'so_far' changes with.*count\(hosp\)"):
+        fit.predict_count(visits[:1], landmark=0, times=4)
+
+
+@pytest.mark.parametrize("resume", [5.0, np.nan])
+def test_a_stay_that_lasts_until_the_end_of_follow_up_goes_on(resume):
+    events = pd.DataFrame({"id": range(4), "t": 1.0, "status": "hosp", "resume": 2.0})
+    subjects = pd.DataFrame({"id": range(4), "end": 5.0, "status": "censored"})
+    study = pj.Study(None, subjects, events=events, resume="resume", **NAMES)
+    model = pj.JointModel(study, {}, {"hosp": pj.Hazard("1", "constant", recurrent=True)})
+    admitted = events[:1].assign(t=4.9, resume=resume)
+    found = fixed(model, {"hosp_log_rate": 0}).predict_risk(
+        None, subjects[:1], events=admitted, landmark=5, times=[5.5, 6.9], causes="hosp"
+    )
+    assert found["mean"].tolist() == pytest.approx([0, 1 - np.exp(-1)], abs=0.002)

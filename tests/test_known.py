@@ -229,3 +229,48 @@ def test_a_list_of_landmarks_is_each_on_its_own(marginal):
     draws = marginal.predict_risk(*patient, landmark=[2, 6], times=[4, 8], return_draws=True)
     assert draws.dims == ("draw", "subject", "landmark", "cause", "time")
     assert len(both.plot().axes[0].lines) == 2
+
+
+def test_a_smooth_switch_is_not_read_ahead():
+    study = small_study(switch=[1.0, 7, 3, 8])
+    model = pj.JointModel(study, {}, {"dead": pj.Hazard("expit((t - switch) / 0.2)", "constant")})
+    fit = fixed(model, dict(zip(model.parameters, [2, -2], strict=True)))
+    with pytest.raises(pj.SpecificationError, match="known_ahead"):
+        fit.score(landmark=0, horizon=9)
+    unknown = pj.Assume(known_ahead={"switch": False})
+    (window,) = fit.score(landmark=0, horizon=9, assume=unknown)._windows
+    assert window.risk[:, 0] == pytest.approx(-np.expm1(-9 * np.exp(-2)), abs=4e-4)
+
+
+def test_a_subject_who_left_before_the_landmark_may_have_changed_state():
+    hazards = {"ill": pj.Hazard("1", "constant")}
+    hazards["dead"] = pj.Hazard("1", "constant", after=[None, "ill"])
+    model = pj.JointModel(small_study([(0, 1, "ill"), (3, 2, "ill")]), {}, hazards)
+    fit = fixed(model, {"ill_log_rate": -1, "dead_log_rate": -2})
+    left = pd.DataFrame({"id": [1], "end": 1.0, "status": "censored"})
+    with pytest.raises(pj.DataError, match=r"state at the landmark is not known.*landmark='end'"):
+        fit.predict_state(None, left, landmark=5, times=7)
+    # The ill have no other state to go to while they live.
+    ill = pd.DataFrame({"id": [1], "t": 0.5, "status": "ill"})
+    found = means(fit.predict_state(None, left, events=ill, landmark=5, times=7), "state")
+    assert found["ill"] == pytest.approx(np.exp(-2 * np.exp(-2)), abs=4e-4)
+
+
+@pytest.mark.parametrize(
+    "time",
+    [pd.Timedelta(days=365), np.timedelta64(365, "D"), np.timedelta64(10**16, "ns")],
+    ids=str,
+)
+def test_a_duration_is_not_read_as_nanoseconds(flaring, time):
+    new = X[:1].assign(id=1)
+    for ask in (
+        lambda: flaring.predict_risk(None, new, landmark=0, times=[time]),
+        lambda: flaring.predict_risk(None, new, landmark=time, times=5),
+        lambda: flaring.predict_risk(None, new, landmark=0, horizon={1: time}),
+        lambda: flaring.predict_risk(None, new, landmark=0, times=pd.date_range("2020", "2021")),
+        lambda: flaring.contrast({"x": [0, 1]}, landmark=time, times=5),
+        lambda: flaring.score(landmark=0, horizon=time),
+        lambda: flaring.baseline_hazard([time]),
+    ):
+        with pytest.raises(pj.SpecificationError, match="not as dates or durations"):
+            ask()

@@ -131,3 +131,63 @@ def test_weights_that_cannot_leave_subjects_out_are_reported():
     with pytest.warns(pj.ConvergenceWarning, match="Pareto k.*cross_validate"):
         scores = fit.score(landmark=0, horizon=5)
     assert scores["high_pareto_k"].item() > 5
+
+
+def test_a_copy_of_the_study_is_recognised_with_other_ids_digits_or_imputations():
+    model, window = noise(300, 20, 0), {"landmark": 0, "horizon": 5}
+    fit, table = model.fit(**QUIET), model.study.subjects
+    expected = fit.score(**window)["auc"].item()
+    imputed = table.assign(z0=table["z0"].where(table["id"] % 2 == 0, 0.0))
+    for copy in (table.astype({"id": str}), table.round(3), imputed):
+        scores = fit.score(pj.Study(None, copy, **NAMES), **window)
+        assert scores["validation"].item() == "leave-one-out"
+        assert scores["auc"].item() == pytest.approx(expected, abs=0.02)
+
+
+def true_fit(subjects, hazards=None, **columns):
+    """Fix a model of x at the truth, in which the log hazard of death is x - 2."""
+    hazards = {"dead": [1, -2]} | (hazards or {})
+    specs = dict.fromkeys(hazards, pj.Hazard("x", "constant"))
+    model = pj.JointModel(pj.Study(None, subjects, **NAMES, **columns), {}, specs)
+    return fixed(model, dict(zip(model.parameters, np.ravel([*hazards.values()]), strict=True)))
+
+
+@pytest.mark.parametrize("censoring", ["cox", "kaplan-meier"])
+@pytest.mark.parametrize("dropout", [0, 0.2])
+def test_follow_up_that_ends_at_a_check_near_the_horizon(censoring, dropout):
+    rng, size = np.random.default_rng(0), 12_000
+    x = rng.normal(size=size)
+    death, rows = rng.exponential(np.exp(2 - x)), np.arange(size)
+    checks = np.c_[np.zeros(size), np.arange(1, 6) + rng.normal(0, 0.03, (size, 5))]
+    last = np.minimum(rng.geometric(dropout or 1e-9, size), 5)
+    found = np.minimum((checks < death[:, None]).sum(axis=1), last)
+    subjects = ended(pd.DataFrame({"id": rows, "x": x}), death, checks[rows, last])
+    subjects["end"] = checks[rows, found]
+    subjects["after"] = np.where(subjects["status"] == "dead", checks[rows, found - 1], np.nan)
+    fit = true_fit(subjects, event_after="after")
+    scores = fit.score(landmark=3, horizon=5, censoring=censoring)
+    assert observed_risk(scores) == pytest.approx(np.mean(death[death > 3] <= 5), abs=0.012)
+
+
+def test_a_horizon_that_a_high_risk_group_never_reaches_is_refused():
+    rng, size = np.random.default_rng(0), 2000
+    x = np.arange(size) % 2 + rng.normal(0, 0.1, size)
+    death, censoring = rng.exponential(np.exp(2 - x)), rng.uniform(1, np.where(x > 0.5, 3.5, 9))
+    fit = true_fit(ended(pd.DataFrame({"id": range(size), "x": x}), death, censoring))
+    with pytest.raises(pj.DataError, match=r"high risk of 'dead'.*earlier horizon"):
+        fit.score(landmark=0, horizon=4)
+    scores = fit.score(landmark=0, horizon=2.5)
+    assert scores["auc"].item() == pytest.approx(auc(x, death <= 2.5), abs=0.02)
+
+
+def test_causes_that_are_more_often_unknown_in_some_subjects():
+    rng, size = np.random.default_rng(0), 5000
+    x = rng.normal(size=size)
+    death, other = rng.exponential(np.exp(2 - x)), rng.exponential(np.exp(2 + x / 2))
+    end, cause = np.minimum(death, other), np.where(death < other, "dead", "other")
+    cause = np.where(rng.random(size) < np.where(x > 0, 0.6, 0.05), "unsure", cause)
+    subjects = pd.DataFrame({"id": range(size), "x": x, "end": np.minimum(end, 6)})
+    subjects["status"] = np.where(end < 6, cause, "censored")
+    fit = true_fit(subjects, {"other": [-0.5, -2]}, unknown="unsure")
+    expected = auc(x, (death < other) & (death <= 4))
+    assert fit.score(landmark=0, horizon=4)["auc"]["dead"] == pytest.approx(expected, abs=0.01)

@@ -1,9 +1,10 @@
-"""Each subject's chance of staying uncensored, for inverse probability weights.
+"""Each subject's chance of having a known outcome, for inverse probability weights.
 
-It comes from a Cox model of the time of censoring (Robins and Finkelstein, 2000), which reads what
-was known of each subject at each moment, and nothing of the model that is being scored. The
-hazards of censoring are seldom proportional, as when some centres opened late. So subjects are
-also put in strata, each with its own baseline, by how likely they are to be censored.
+The chance of staying uncensored comes from a Cox model of the time of censoring (Robins and
+Finkelstein, 2000), which reads what was known of each subject at each moment, and nothing of the
+model that is being scored. The hazards of censoring are seldom proportional, as when some centres
+opened late. So subjects are also put in strata, each with its own baseline, by how likely they are
+to be censored.
 """
 
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from .._typing import Bools, Floats, Ints
 _PRIOR_SD = 1.0  # of a standardised log hazard ratio; it steadies a fit to few censorings
 _MOST_STRATA = 6
 _CENSORED_IN_A_STRATUM, _FOLLOWED_IN_A_STRATUM = 40, 10  # subjects, at the least
+_UNKNOWN_IN_A_STRATUM = 10  # events of unknown cause, on average
 _TREND_POINTS = 20  # times, between which a marker's trend is taken to be straight
 
 
@@ -52,6 +54,23 @@ def chance_uncensored(records: Records, seen: FollowUp) -> Floats:
     if (strata := _strata(at_landmark, seen)).any():
         hazard, _ = _cox(spells, seen, strata)
     return np.exp(-hazard)
+
+
+def unknown_cause_strata(records: Records, seen: FollowUp, is_unknown: Bools) -> Ints:
+    """Group the events by the chance that their cause is not known, as a propensity score does.
+
+    The score is a linear regression on the event's time, and on all that was known by then.
+    """
+    spells, events = _spells(records, seen), seen.has_event
+    x = np.c_[spells.x[np.isinf(spells.stop)], seen.time / seen.time.std(), np.ones(len(events))]
+    score = (x @ np.linalg.lstsq(x[events], is_unknown[events])[0]).astype(np.float32)
+    for count in range(min(int(is_unknown.sum()) // _UNKNOWN_IN_A_STRATUM, _MOST_STRATA), 1, -1):
+        cuts = np.quantile(score[events], np.arange(1, count) / count, method="lower")
+        strata = np.searchsorted(cuts, score)
+        known = np.bincount(strata, events & ~is_unknown)
+        if known[strata[events]].min() >= _FOLLOWED_IN_A_STRATUM:
+            return strata
+    return np.zeros(len(events), np.intp)
 
 
 def _strata(score: Floats, seen: FollowUp) -> Ints:
@@ -96,7 +115,9 @@ def _spells(records: Records, seen: FollowUp) -> _Spells:
     owner, time = owner[order], time[order]
     subject, start = seen.subject[owner], time - seen.landmark[owner]
 
-    columns = [np.zeros(len(owner)), *(time >= each[subject] for each in switches.values())]
+    columns = [np.zeros(len(owner))]
+    for each in switches.values():
+        columns += [time >= each[subject], np.where(time >= each[subject], each[subject], 0)]
     for covariate in covariates:
         values = covariate.values[covariate.timeline.rows_at(subject, time, False)]
         is_factor = isinstance(values, pd.Categorical)

@@ -12,7 +12,7 @@ from .._data import columns as col
 from .._data.cohort import Cohort
 from .._data.outcomes import Outcomes
 from .._data.study import StudyData
-from .._data.times import read_subject_times
+from .._data.times import read_subject_times, refuse_dates
 from .._errors import ConvergenceWarning, SpecificationError, choose
 from .._inference.bound import BoundModel
 from .._inference.diagnostics import evenly_spaced
@@ -47,6 +47,8 @@ def windows(landmark: Any, horizon: Any) -> list[tuple[Any, Any]]:
         is_one = is_by_id or isinstance(given, str | Mapping)
         return [given] if is_one else [float(each) for each in np.ravel(given)]
 
+    refuse_dates(landmark)
+    refuse_dates(horizon)
     try:
         starts, stops = listed(landmark), listed(horizon)
         index = np.broadcast(range(len(starts)), range(len(stops)))

@@ -13,6 +13,9 @@ from .._typing import Floats, Ints
 from . import censoring, intervals
 
 _RESAMPLES = 200
+# Weights are refused if they move the mean percentile of the risks this far, and by this many of
+# its standard errors. In simulations, the AUC's bias was up to twice the shift.
+_MOST_SHIFT, _SHIFT_IN_ERRORS = 0.02, 4
 
 
 class Predictions(NamedTuple):
@@ -67,17 +70,24 @@ class Window:
         # At a tie events come first, so whoever is censored at the horizon is known to be free.
         is_followed = (end >= stop) & ~self.has_event
         self.is_censored = ~self.has_event & ~is_followed
-        time = np.where(is_followed, np.nextafter(stop - start, np.inf), end - start)
-        self._moment, self._uncensored = np.unique(time, return_inverse=True)[1], None
         self._reached, by_horizon = np.ones(len(end)), 1.0 * (end <= stop)
+        time = np.where(is_followed, np.nextafter(stop - start, np.inf), end - start)
         if records is not None:
             self._reached, by_horizon = intervals.split_events(
                 records.outcomes, after, end, start, stop, self.aligned.sum(axis=1)
             )
-            if uses_cox and self.is_censored.any():
-                subject = records.cohort.ids.get_indexer(ids)
-                seen = censoring.FollowUp(subject, start, time, self.has_event, self.is_censored)
+            # To have its event found, a subject need only have been uncensored when it happened.
+            middle = (np.clip(after, start, stop) + np.minimum(end, stop)) / 2 - start
+            time = np.where(after < end, by_horizon * middle + (1 - by_horizon) * time, time)
+        self._moment, self._uncensored = np.unique(time, return_inverse=True)[1], None
+        self._like_events = np.zeros(len(end), np.intp)
+        if records is not None and uses_cox:
+            subject = records.cohort.ids.get_indexer(ids)
+            seen = censoring.FollowUp(subject, start, time, self.has_event, self.is_censored)
+            if self.is_censored.any():
                 self._uncensored = censoring.chance_uncensored(records, seen)
+            if (is_unknown := self.has_event & (cause >= self.risk.shape[1])).any():
+                self._like_events = censoring.unknown_cause_strata(records, seen, is_unknown)
         self.is_case = by_horizon * (cause == np.arange(self.risk.shape[1])[:, None])
         self._any_event = by_horizon * (cause >= 0)
         self.groups = int(np.clip(len(end) // 50, 1, 10))
@@ -86,6 +96,27 @@ class Window:
         self.group = [
             np.searchsorted(c, risk) for c, risk in zip(cuts.T, self.aligned.T, strict=True)
         ]
+        if self._uncensored is not None:
+            self._refuse_unrepresented()
+
+    def _refuse_unrepresented(self) -> None:
+        """Refuse if, once weighted, those with known outcomes differ in risk from all subjects.
+
+        That happens if some kind of subject is never followed until the horizon (no positivity).
+        """
+        everyone, weights = self._reached / self._reached.sum(), self.weights()
+        changes = weights / weights.sum() - everyone
+        for name, risk in zip(self.names, self.aligned.T, strict=False):
+            rank = pd.Series(risk).rank(pct=True).to_numpy()
+            shifts = changes * (rank - everyone @ rank)
+            if abs(shifts.sum()) > max(_MOST_SHIFT, _SHIFT_IN_ERRORS * np.linalg.norm(shifts)):
+                side = "high" if shifts.sum() < 0 else "low"
+                raise DataError(
+                    f"Too few of the subjects with a {side} risk of {name!r} are followed until "
+                    "the horizon, so no weighting makes up for those who were censored. Take an "
+                    "earlier horizon, or score a study without the groups whose follow-up was "
+                    "too short."
+                )
 
     def keys(self, k: int) -> dict[str, Any]:
         landmark, horizon = self.predictions[:2]
@@ -104,10 +135,11 @@ class Window:
         before = self._kaplan_meier(counts) if self._uncensored is None else self._uncensored
         present = counts * self._reached * ~self.is_censored
         weights = np.divide(present, before, out=0 * counts, where=before > 0)
-        # Events of known cause stand in for those of unknown cause.
+        # Events of known cause stand in for like ones of unknown cause.
         known = self.is_case.sum(axis=0)
-        inflation = (weights @ self._any_event) / (weights @ known or 1.0)
-        return weights * (1 - self._any_event + known * inflation)
+        totals = [np.bincount(self._like_events, weights * x) for x in (self._any_event, known)]
+        inflation = totals[0] / np.where(totals[1] > 0, totals[1], 1.0)
+        return weights * (1 - self._any_event + known * inflation[self._like_events])
 
     def _kaplan_meier(self, counts: Floats) -> Floats:
         censored = np.bincount(self._moment, counts * self.is_censored)

@@ -87,7 +87,8 @@ def _by_row(cohort: Cohort, name: str | None) -> Floats:
     return frame[key].to_numpy(float)
 
 
-def _end(cohort: Cohort) -> Floats:
+def end_of_follow_up(cohort: Cohort) -> Floats:
+    """Read it for each subject. It is NaN where new subjects have none."""
     if not cohort.has(cohort.names.follow_up):
         return np.full(len(cohort), np.nan)
     return cohort.per_subject(cohort.names.follow_up, last=True, optional=True).to_numpy()
@@ -103,7 +104,7 @@ def _last(cohort: Cohort) -> Listed:
     status = cohort.per_subject(names.status, is_time=False, last=True, optional=True)
     if names.event_after is not None and cohort.has(names.event_after):
         after = cohort.per_subject(names.event_after, last=True, optional=True).to_numpy()
-    return _listed(np.arange(len(cohort)), after, _end(cohort), col.plain(status), True)
+    return _listed(np.arange(len(cohort)), after, end_of_follow_up(cohort), col.plain(status), True)
 
 
 def _in_rows(cohort: Cohort) -> Listed:
@@ -129,7 +130,7 @@ def _in_table(cohort: Cohort) -> Listed:
         return np.full(len(table.time), np.nan) if key is None else table.frame[key].to_numpy(float)
 
     # An event within rounding of the end of follow-up, or of a row's stop, is at that time.
-    time, end = table.time, _end(cohort)
+    time, end = table.time, end_of_follow_up(cohort)
     stops = [end[table.subject]]
     if len(cohort.subjects.time) > len(cohort) and names.start is not None:
         by_row = _by_row(cohort, names.follow_up)

@@ -1,6 +1,7 @@
 """Reads the times that a call is asked about."""
 
 from collections.abc import Mapping
+from datetime import date, timedelta
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,16 @@ from . import columns as col
 from .cohort import Cohort
 
 MAX_TIMES = 1_000
+_DATES = date, timedelta, np.datetime64, np.timedelta64
+
+
+def refuse_dates(times: Any) -> None:
+    """Refuse dates and durations, which NumPy would turn into nanoseconds."""
+    if any(isinstance(each, _DATES) for each in np.ravel(times)[:1]):
+        raise SpecificationError(
+            "Give times as numbers on the study's clock, in its `unit=`, and not as dates or "
+            "durations. Only a landmark or a horizon that is a column of the tables may hold those."
+        )
 
 
 def read_subject_times(cohort: Cohort, given: Any, what: str) -> Floats:
@@ -19,7 +30,7 @@ def read_subject_times(cohort: Cohort, given: Any, what: str) -> Floats:
     if isinstance(given, str):
         return cohort.per_subject(given).to_numpy()
     if isinstance(given, Mapping | pd.Series):
-        series = pd.Series(given)
+        refuse_dates(series := pd.Series(given))
         if series.index.name != cohort.names.id and isinstance(series.index, pd.RangeIndex):
             raise SpecificationError(f"Index the {what} by id, or pass the name of its column.")
         values = col.widen(series).reindex(cohort.ids).to_numpy(float, na_value=np.nan)
@@ -27,6 +38,7 @@ def read_subject_times(cohort: Cohort, given: Any, what: str) -> Floats:
             np.isnan(values), cohort.ids, f"The {what}, which is looked up by id, is missing"
         )
     elif np.size(given) == 1:
+        refuse_dates(given)
         values = np.full(len(cohort), _as_typed(given)[0])
     else:
         raise SpecificationError(f"The {what} is one number, a column's name, or a Series by id.")
@@ -34,6 +46,7 @@ def read_subject_times(cohort: Cohort, given: Any, what: str) -> Floats:
 
 
 def read_time_list(times: Any) -> Floats:
+    refuse_dates(pd.Series(times) if isinstance(times, list | tuple) else times)
     try:
         values = np.unique(_as_typed(times))
     except TypeError, ValueError:

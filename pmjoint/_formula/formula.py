@@ -20,7 +20,7 @@ from .._errors import DataError, SpecificationError, few
 from .._typing import Floats, Ints
 from .expressions import HELD_TIME, Evaluator, is_visit_factor
 from .functions import STATEFUL
-from .language import COUNT, called, check, column_nodes, columns_in, with_counts
+from .language import COUNT, called, check, column_nodes, columns_in, is_time_since, with_counts
 from .parsing import Parsed, misreadings, parse
 
 MAX_COLUMNS = 500
@@ -202,8 +202,17 @@ class Formula:
         )
 
     def compared_with(self, time: str) -> list[str]:
-        """List the columns that it compares with the time, as in I(t > switch) or maximum(t, x)."""
-        return [name for names in self._compared if time in names for name in names if name != time]
+        """List the columns that it compares with the time, as in I(t > x), or takes from it."""
+        compared = [name for names in self._compared if time in names for name in names]
+        for node in self.differences:
+            compared += [name for name in columns_in(node) if is_time_since(node, name, time)]
+        return [name for name in compared if name != time and name in self.columns]
+
+    @cached_property
+    def differences(self) -> list[ast.expr]:
+        """Its subtractions, such as the one in expit(t - switch)."""
+        nodes = (node for tree in self.covariate_trees for node in ast.walk(tree))
+        return [n for n in nodes if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Sub)]
 
     @cached_property
     def _compared(self) -> list[list[str]]:
@@ -287,7 +296,7 @@ class Formula:
             col.refuse(
                 matters,
                 ids,
-                f"Column {name!r} is infinite",
+                f"Column {name!r} is infinite, or is assumed not to be known yet,",
                 "That stands for a time that never comes, so it can only be compared with the "
                 f"time, as in I(t > {name}) or maximum(t - {name}, 0), and '{self}' does more.",
             )

@@ -5,9 +5,12 @@ import ast
 import numpy as np
 import pandas as pd
 
-from .._data.cohort import Cohort
+from .._data.cohort import Cohort, Covariate
 from .._errors import SpecificationError
 from .formula import Formula
+
+_FEWEST_ROWS = 20
+_LEFT_OVER = 0.01  # of a covariate's variance, where the time decides it; that allows a few slips
 
 
 def refuse_single_moments(formula: Formula, time: str) -> None:
@@ -44,3 +47,31 @@ def find_clocks(formula: Formula, cohort: Cohort) -> list[str]:
         ):
             found.append(name)
     return found
+
+
+def follows_time(covariate: Covariate) -> bool:
+    """Say if a covariate was worked out from the time, as t ** 2, t > 0 or t * arm may be.
+
+    Among the subjects in whom it changes, it is then one function of the time, or a straight line
+    for each. Two rows are too few to tell, since the second may only say when it changed.
+    """
+    timeline, values = covariate.timeline, covariate.values
+    is_factor = isinstance(values, pd.Categorical)
+    columns = {"subject": timeline.subject, "time": timeline.time}
+    rows = pd.DataFrame(columns | {"value": values.codes if is_factor else values})
+    rows = rows[rows["subject"].isin(timeline.subject[covariate.changes])]
+    rows = rows.drop_duplicates(["subject", "time"])
+    rows = rows[rows.groupby("subject")["time"].transform("size") > 2]
+    if len(rows) < _FEWEST_ROWS:
+        return False
+    # Neighbours in time differ little if the time decides the value (Rice, 1984).
+    steps = np.diff(rows.sort_values("time", kind="stable")["value"])
+    if is_factor:
+        # Each level begins once, and any other step is a disagreement.
+        return bool((steps != 0).sum() - len(values.categories) < _LEFT_OVER * len(steps))
+    # The largest step is left out, since the function may have one jump.
+    if np.sort(steps**2)[:-1].mean() / 2 < _LEFT_OVER * rows["value"].var():
+        return True
+    changes = rows.groupby("subject").diff()
+    slopes = (changes["value"] / changes["time"]).groupby(rows["subject"])
+    return bool((slopes.std() < _LEFT_OVER * slopes.mean().abs()).mean() > 1 - 5 * _LEFT_OVER)

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 
 from .._data import columns as col
-from .._data.cohort import NEVER, Cohort
-from .._data.outcomes import Outcomes
+from .._data.cohort import NEVER, Cohort, Covariate
+from .._data.outcomes import Events, Outcomes
 from .._formula.formula import Formula
+from .._formula.time_checks import follows_time
 from .._ragged import sort_keys
 from .._typing import Floats
 from .graph import Graph
@@ -20,10 +21,11 @@ _NEARLY_ALL = 0.95  # leaves room for slips in a table
 
 
 class ColumnSummary(NamedTuple):
-    """It holds no subject's value, so a fit that is saved without its subjects keeps it."""
+    """It holds no subject's covariates, so a fit that is saved without its subjects keeps it."""
 
     plausible: dict[str, list[float]]  # the lowest and highest value that a new subject may have
     event_driven: dict[str, str]  # covariates that record a hazard's events, each with that hazard
+    scheduled: dict[str, float]  # covariates that follow the time, each with its last change's time
 
     @classmethod
     def learn(
@@ -41,10 +43,19 @@ class ColumnSummary(NamedTuple):
             numbers[name] = cohort.covariate(name, None).values
         plausible = {name: _plausible_range(values) for name, values in numbers.items()}
         drivers = {name: _driver(cohort, outcomes, graph, name, levels[name]) for name in levels}
+        covariates = {name: cohort.covariate(name, each) for name, each in levels.items()}
+        scheduled = [
+            name for name in levels if not drivers[name] and follows_time(covariates[name])
+        ]
         return cls(
             {name: bounds for name, bounds in plausible.items() if bounds},
             {name: hazard for name, hazard in drivers.items() if hazard},
+            {name: _last_change(covariates[name]) for name in scheduled},
         )
+
+
+def _last_change(covariate: Covariate) -> float:
+    return float(covariate.timeline.time[covariate.changes].max())
 
 
 def numeric_values(cohort: Cohort, name: str) -> tuple[pd.Index, Floats]:
@@ -72,7 +83,8 @@ def _driver(
     """Name the hazard whose events a covariate records, as the number of a recurrence does.
 
     Such a covariate changes only at events, and it either never returns to an earlier value or
-    changes at every event. One that is merely measured again at each event does neither.
+    changes at every event. One that is merely measured again at each event does neither. Or else
+    it is noted at visits, and the number of events so far decides it.
     """
     covariate = cohort.covariate(name, levels)
     timeline, changes = covariate.timeline, covariate.changes
@@ -81,6 +93,9 @@ def _driver(
     # A covariate in the visits table can only change at a visit, so visits do not count.
     is_listed = np.array([bool(statuses) for statuses in graph.statuses] + [False])
     events = outcomes.events.where((is_listed & ~graph.is_absorbing)[outcomes.events.kind])
+    for kind in np.unique(events.kind).tolist():
+        if _follows_count(covariate, events.where(events.kind == kind)):
+            return graph.hazards[graph.kind.tolist().index(kind)]
     pauses = outcomes.pauses.where(outcomes.pauses.kind >= 0)
     moments = np.r_[sort_keys(events.subject, events.time), sort_keys(pauses.subject, pauses.stop)]
     changed = sort_keys(timeline.subject[changes], timeline.time[changes])
@@ -94,3 +109,15 @@ def _driver(
     is_followed = events.time < outcomes.end[events.subject]
     at_each = (kinds == kind).sum() >= _NEARLY_ALL * (is_followed & (events.kind == kind)).sum()
     return graph.hazards[graph.kind.tolist().index(kind)] if never_returns or at_each else None
+
+
+def _follows_count(covariate: Covariate, events: Events) -> bool:
+    """Say if a covariate changes only after these events, to a value that their number decides."""
+    timeline, keys = covariate.timeline, sort_keys(events.subject, events.time)
+    count = np.searchsorted(keys, sort_keys(timeline.subject, timeline.time), "right")
+    count -= np.searchsorted(events.subject, timeline.subject)
+    rows = pd.DataFrame({"count": count, "value": pd.factorize(covariate.values)[0]})
+    usual = rows.value_counts().reset_index(name="rows").drop_duplicates("count")
+    is_usual = rows["value"] == rows["count"].map(usual.set_index("count")["value"])
+    is_after_event = count[covariate.changes] > count[covariate.changes - 1]
+    return bool(min(is_after_event.mean(), *is_usual.groupby(count > 0).mean()) >= _NEARLY_ALL)

@@ -8,9 +8,9 @@ import pandas as pd
 
 from .._data import columns as col
 from .._data.cohort import Cohort
-from .._data.events import Listed, among, gaps, list_events
+from .._data.events import Listed, among, end_of_follow_up, gaps, list_events
 from .._data.outcomes import Events, Outcomes, Pauses
-from .._data.outside import is_late
+from .._data.outside import ROUNDING, is_late
 from .._data.periods import advice_on_gaps
 from .._errors import SpecificationError, few
 from .._ragged import sort_keys, split_keys
@@ -57,7 +57,9 @@ def read_outcomes(
         # With no `resume` to come, or no row after the event's own, the stay has not ended.
         may_go_on = listed.is_last & (cohort.names.start is not None)
         may_go_on |= cohort.names.resume is not None and cohort.events is not None
-        resume = np.where(np.isnan(resume) & stays[kind] & may_go_on, np.inf, resume)
+        # Nor has one that lasts until the end of follow-up.
+        is_cut = resume * (1 + ROUNDING) >= end_of_follow_up(cohort)[listed.subject]
+        resume = np.where(stays[kind] & (is_cut | (np.isnan(resume) & may_go_on)), np.inf, resume)
     pauses = _pauses(cohort, graph, listed._replace(resume=resume), kind, end)
     cause = np.full(len(end), -1)
     ends = graph.is_absorbing[kind] & listed.is_last

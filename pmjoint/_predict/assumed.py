@@ -130,10 +130,12 @@ def _with_course(
     ids = cohort.ids[subject]
     times = col.read_times(time.take(row), ids, None, names.unit)
     values = read_covariate_values(column.take(row), levels, ids)
-    col.refuse(np.isnan(times) | pd.isna(values), ids, f"The {what} has an empty cell")
-    col.refuse(
-        pd.Index(sort_keys(subject, times)).duplicated(), ids, f"The {what} lists a time twice"
-    )
+    for is_bad, problem in (
+        (np.isnan(times) | pd.isna(values), "has an empty cell"),
+        (pd.Index(sort_keys(subject, times)).duplicated(), "lists a time twice for one subject"),
+    ):
+        if is_bad.any():
+            raise DataError(f"The {what} {problem}, in rows {few(row[is_bad] + 1)}.")
     # Of the rows that begin by `since`, only the last is in force then.
     latest = np.full(len(cohort), -np.inf)
     np.maximum.at(latest, subject, np.where(times <= since[subject], times, -np.inf))
@@ -169,7 +171,7 @@ def ask_for_courses(design: Design, assume: Assume, given: Iterable[str]) -> Non
 
 def _on_courses(design: Design, name: str) -> str:
     return (
-        "To keep it at its last known value, give "
+        "To keep it at its last known value, which in a contrast is the one at entry, give "
         f"assume=pj.Assume(courses={{{name!r}: 'hold'}}). To say how it goes on, give "
         f"assume=pj.Assume(courses={{{name!r}: table}}), where the table has the columns "
         f"{design.names.time!r} and {name!r}, and any others, such as the arm or the id, that say "
@@ -222,7 +224,8 @@ def refuse_open_formulas(
     read, time = {name for f in formulas for name in f.columns}, design.names.time
     if (times[:, -1] > landmark).any():
         for name in sorted(read - set(assume.courses)):
-            if name in design.state["clocks"]:
+            last_change = design.column_summary.scheduled.get(name, -np.inf)
+            if name in design.state["clocks"] or (landmark < last_change).any():
                 raise SpecificationError(
                     f"Column {name!r} moves with time, but a prediction holds each covariate at "
                     f"its last value. Write it through the column {time!r}, or make it the study's "

@@ -8,7 +8,7 @@ import pandas as pd
 
 from .._data import columns as col
 from .._data.cohort import LATENT_CLASS
-from .._data.times import read_time_list
+from .._data.times import read_time_list, refuse_dates
 from .._errors import DataError, SpecificationError, choose, few, suggest
 from .._inference.mixture import Part
 from .._model.design import Design
@@ -58,6 +58,7 @@ class Comparison(NamedTuple):
     def under(self, pairs: list[tuple[int, int]], with_markers: bool) -> list[Curves]:
         """Standardise under each pair of settings: the hazards', and the markers'."""
         grid = read_time_list(self.times)
+        refuse_dates(self.landmark)
         if not pd.api.types.is_number(self.landmark) or not 0 <= self.landmark <= grid[0]:
             raise SpecificationError(
                 "A contrast takes one number as its landmark, and times from then on."
@@ -90,6 +91,7 @@ class Comparison(NamedTuple):
             frame = col.tidy(self.subjects, "subjects") if self._has_columns else self.subjects
             if not len(frame):
                 raise DataError("There are no subjects.")
+            _refuse_several_rows(frame, part.design.names.id)
             return Population(frame, float(self.landmark), False)
         frame = at_entry(part.posterior.model.records)
         assumed.ask_for_courses(part.design, self.assume, self.settings[0])
@@ -131,6 +133,20 @@ class Comparison(NamedTuple):
             "predictions.contrast",
             extras,
             "median" if self.kind == "ratio" else "mean",
+        )
+
+
+def _refuse_several_rows(frame: pd.DataFrame, id_name: str) -> None:
+    """A subject may be repeated whole, as in a bootstrap sample, but not have differing rows."""
+    if (key := col.find(id_name, frame.columns)) is not None and frame[key].duplicated().any():
+        ids = frame.drop_duplicates()[key].dropna()
+        col.refuse(
+            ids.duplicated().to_numpy(),
+            ids,
+            "`subjects=` takes one row for each subject, but has several",
+            f"Keep each one's first, as with drop_duplicates({id_name!r}), and give the course of "
+            "any covariate that changes as assume=pj.Assume(courses=...). If each row is meant to "
+            f"count as a subject, drop the column {id_name!r}.",
         )
 
 

@@ -11,8 +11,10 @@ from .._data import columns as col
 from .._data.cohort import LATENT_CLASS, Cohort
 from .._data.events import among
 from .._data.outcomes import Outcomes
+from .._data.outside import is_late
 from .._data.times import read_subject_times
 from .._errors import DataError, few
+from .._model.courses import Courses
 from .._model.design import Design
 from .._model.marker import MarkerModel
 from .._model.measurement import Values
@@ -57,7 +59,9 @@ class Known:
         observed = landmark
         if design.graph.is_recurrent.any():
             observed = np.where(is_censored, np.fmin(follow_up, landmark), landmark)
-        return cls._of(design, cohort, landmark, observed, assume)
+        known = cls._of(design, cohort, landmark, observed, assume)
+        _refuse_unknown_states(known.records, is_censored & is_late(landmark, follow_up))
+        return known
 
     @classmethod
     def so_far(cls, design: Design, cohort: Cohort, landmark: Any, assume: Assume) -> Self:
@@ -221,6 +225,27 @@ def _last_entries(design: Design, cohort: Cohort) -> Floats:
     if cohort.events is not None:
         np.maximum.at(last, cohort.events.subject, cohort.events.time)
     return last
+
+
+def _refuse_unknown_states(records: Records, has_left: Bools) -> None:
+    """Ask about subjects who left before their landmarks, and may have changed state since."""
+    design, graph = records.design, records.design.graph
+    is_passing = graph.changes_state[:-1] & ~graph.is_absorbing[:-1]
+    if not graph.is_recurrent.any():  # then a transition that can go unseen is averaged over
+        is_passing[design.hidden] = False
+    if not (has_left.any() and is_passing.any()):
+        return
+    outcomes, names = records.outcomes, design.names
+    state = Courses(graph, outcomes).at(np.arange(len(has_left)), outcomes.end, False).state
+    paths = graph.reachable() | np.eye(len(graph.at_risk), dtype=bool)
+    can_move = (paths @ graph.at_risk[:, is_passing[graph.kind]]).any(axis=1)
+    col.refuse(
+        has_left & can_move[state],
+        records.cohort.ids,
+        "Follow-up ended before the landmark, so the state at the landmark is not known,",
+        f"To predict from the end of their follow-up, give landmark={names.follow_up!r}. To "
+        f"suppose that they stayed in their state, set {names.follow_up!r} to the landmark.",
+    )
 
 
 def _refuse_unlisted_visits(

@@ -99,8 +99,8 @@ def at_each_landmark(
     found = []
     for start in starts:
         later = times
-        if _is_list(times) and max(times) >= start:
-            later = [time for time in times if time >= start]
+        if _is_list(times) and (grid := read_time_list(times))[-1] >= start:
+            later = grid[grid >= start]
         found.append(predict(start, later, stops[start]))
     if isinstance(found[0], xr.DataArray):
         dimension = pd.Index(starts, name="landmark")

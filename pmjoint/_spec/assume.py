@@ -25,10 +25,10 @@ class Assume:
         value. A table has the study's time column and the covariate, and each row holds from its
         time until the next. Any other column, such as the id or the arm, says whose rows they are.
     known_ahead : mapping of column to bool, optional
-        For a column that a formula compares with the time, as in `I(t > switch)`: True if it is
-        known in advance, as the date of a planned operation is. False if it is known only once it
-        has passed, as the date of a relapse is. A subject who has not reached it by the landmark
-        is then predicted as one who never will.
+        For a column that a formula compares with the time, as in `I(t > switch)` or
+        `expit(t - switch)`: True if it is known in advance, as the date of a planned operation is.
+        False if it is known only once it has passed, as the date of a relapse is. A subject who
+        has not reached it by the landmark is then predicted as one who never will.
     trajectories : "continue" or "hold", optional
         Whether markers, and hazards' terms in time, follow their formulas past the study's longest
         follow-up, or stay where they were then.

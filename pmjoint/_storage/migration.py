@@ -32,7 +32,7 @@ def complete(version: int, model: BoundModel) -> None:
 
 def _from_format_2(fields: dict[str, Any]) -> None:
     learned = fields["learned"]
-    learned["columns"] = ColumnSummary({}, {})._asdict()
+    learned["columns"] = ColumnSummary({}, {}, {})._asdict()
     for cause in learned["causes"].values():
         cause["stays"] = StayLengths.exponential(cause.pop("stay", 0.0))._asdict()
     for marker in fields["markers"].values():
