@@ -27,7 +27,9 @@ MAX_ROWS = 100_000_000  # of a result
 # draws, that is below the Monte Carlo error of all but the narrowest posteriors.
 _TOLERANCE = 8e-4
 _LEAST_VARIANCE = 0.003  # added to p (1 - p), so that no error below 0.00005 is pursued
-_COUNT_SCALE = 2.5  # so that a large expected count may be off by 0.2%
+# A large expected count may be off by a share of itself. That is this many of its posterior sds,
+# the Monte Carlo error of a mean of 2,500 draws, but it is kept within these two shares.
+_COUNT_SDS, _COUNT_SHARES = 0.02, (0.002, 0.01)
 # A random rule's errors differ from draw to draw, so they cancel in a mean and hardly widen an
 # interval. Their root mean square and their mean may be these multiples of the error allowed.
 _RANDOM_NOISE, _RANDOM_BIAS = 10, 3
@@ -104,9 +106,14 @@ class Evaluator:
             if quantity.kind == "marker":
                 # A mean among a few survivors adds little to the mean among all.
                 found[:, j] = self.question.marker_size(quantity.which, p) / np.sqrt(alive + 1e-4)
+            elif quantity.kind == "count":
+                variation = p.std(axis=-1, keepdims=True) / (
+                    p.mean(axis=-1, keepdims=True) + 1e-300
+                )
+                share = np.clip(_COUNT_SDS * variation, *_COUNT_SHARES) / _TOLERANCE
+                found[:, j] = np.sqrt(np.abs(p) + (share * p) ** 2 + _LEAST_VARIANCE)
             else:
-                variance = p + (_COUNT_SCALE * p) ** 2 if quantity.kind == "count" else p * (1 - p)
-                found[:, j] = unit * np.sqrt(np.abs(variance) + _LEAST_VARIANCE)
+                found[:, j] = unit * np.sqrt(np.abs(p * (1 - p)) + _LEAST_VARIANCE)
         return _TOLERANCE * found
 
     def batches(self, subjects: Ints, draws: int) -> list[Ints]:
