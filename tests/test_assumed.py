@@ -319,6 +319,8 @@ WORKED_OUT = {
     "square": lambda v: v["t"] ** 2,
     "by arm": lambda v: np.sqrt(v["t"]) * (v["id"] % 2),
     "by weight": lambda v: v["t"] * np.sin(v["id"]),
+    "by dose": lambda v: np.log1p(v["t"]) * (1 + v["id"] % 7),
+    "whole years of age": lambda v: np.floor(50 + v["id"] / 3 + v["t"]),
     "late": lambda v: np.maximum(v["t"] - 3, 0),
     "period": lambda v: np.where(v["t"] > 2, "late", "early"),
     "after baseline": lambda v: 1 * (v["t"] > 0),

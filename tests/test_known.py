@@ -231,9 +231,10 @@ def test_a_list_of_landmarks_is_each_on_its_own(marginal):
     assert len(both.plot().axes[0].lines) == 2
 
 
-def test_a_smooth_switch_is_not_read_ahead():
+@pytest.mark.parametrize("term", ["expit((t - switch) / 0.2)", "expit(5 * t - 4 * switch)"])
+def test_a_smooth_switch_is_not_read_ahead(term):
     study = small_study(switch=[1.0, 7, 3, 8])
-    model = pj.JointModel(study, {}, {"dead": pj.Hazard("expit((t - switch) / 0.2)", "constant")})
+    model = pj.JointModel(study, {}, {"dead": pj.Hazard(term, "constant")})
     fit = fixed(model, dict(zip(model.parameters, [2, -2], strict=True)))
     with pytest.raises(pj.SpecificationError, match="known_ahead"):
         fit.score(landmark=0, horizon=9)

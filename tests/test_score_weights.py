@@ -55,7 +55,8 @@ def test_centres_that_opened_late_do_not_flatter_the_model():
     assert fit.score(**window, censoring="kaplan-meier")["auc"].item() > expected + 0.03
     scores = fit.score(**window)
     assert scores["auc"].item() == pytest.approx(expected, abs=0.012)
-    assert scores.calibration_slope()["slope"].item() == pytest.approx(1, abs=0.12)
+    # Over seeds, the slope has a mean of 1.01 and an sd of 0.065.
+    assert scores.calibration_slope()["slope"].item() == pytest.approx(1, abs=0.2)
 
 
 def found_at_checks(first_check):
@@ -138,7 +139,8 @@ def test_a_copy_of_the_study_is_recognised_with_other_ids_digits_or_imputations(
     fit, table = model.fit(**QUIET), model.study.subjects
     expected = fit.score(**window)["auc"].item()
     imputed = table.assign(z0=table["z0"].where(table["id"] % 2 == 0, 0.0))
-    for copy in (table.astype({"id": str}), table.round(3), imputed):
+    rounded = table.round(1).assign(end=np.ceil(table["end"] * 12) / 12)
+    for copy in (table.assign(id=table["id"].map("{:03}".format)), rounded, imputed):
         scores = fit.score(pj.Study(None, copy, **NAMES), **window)
         assert scores["validation"].item() == "leave-one-out"
         assert scores["auc"].item() == pytest.approx(expected, abs=0.02)
@@ -174,7 +176,7 @@ def test_a_horizon_that_a_high_risk_group_never_reaches_is_refused():
     x = np.arange(size) % 2 + rng.normal(0, 0.1, size)
     death, censoring = rng.exponential(np.exp(2 - x)), rng.uniform(1, np.where(x > 0.5, 3.5, 9))
     fit = true_fit(ended(pd.DataFrame({"id": range(size), "x": x}), death, censoring))
-    with pytest.raises(pj.DataError, match=r"high risk of 'dead'.*earlier horizon"):
+    with pytest.raises(pj.DataError, match=r"risk of 'dead'.*earlier horizon"):
         fit.score(landmark=0, horizon=4)
     scores = fit.score(landmark=0, horizon=2.5)
     assert scores["auc"].item() == pytest.approx(auc(x, death <= 2.5), abs=0.02)
@@ -191,3 +193,16 @@ def test_causes_that_are_more_often_unknown_in_some_subjects():
     fit = true_fit(subjects, {"other": [-0.5, -2]}, unknown="unsure")
     expected = auc(x, (death < other) & (death <= 4))
     assert fit.score(landmark=0, horizon=4)["auc"]["dead"] == pytest.approx(expected, abs=0.01)
+
+
+def test_late_recruits_who_cannot_reach_the_horizon_are_stood_in_for():
+    rng, size = np.random.default_rng(0), 6000
+    x, year = rng.normal(size=size), rng.integers(6, size=size)
+    death, censoring = rng.exponential(np.exp(2 - x)), 7 - year - rng.random(size)
+    subjects = ended(pd.DataFrame({"id": range(size), "x": x, "year": year}), death, censoring)
+    hazards = {"dead": pj.Hazard("x + year", "constant")}
+    model = pj.JointModel(pj.Study(None, subjects, **NAMES), {}, hazards)
+    fit = fixed(model, dict(zip(model.parameters, [1, 0, -2], strict=True)))
+    scores = fit.score(landmark=0, horizon=4)
+    assert observed_risk(scores) == pytest.approx(np.mean(death <= 4), abs=0.02)
+    assert scores["auc"].item() == pytest.approx(auc(x, death <= 4), abs=0.02)

@@ -16,7 +16,7 @@ import pmjoint as pj
 from .truth.questions import Row, tables_until
 from .truth.scores import uncensored_scores
 
-SCORE_DRAWS = 96  # behind the risks that are scored again; more would not move a score
+SCORE_DRAWS = 64  # on both sides, so they score the same predictions; more would only take longer
 Z_95 = special.ndtri(0.975)
 
 
@@ -134,7 +134,7 @@ def score(case, fit, validation):
     cohort = validation.cohort
     study = pj.Study(cohort.visits, cohort.subjects, events=cohort.events, **cohort.study)
     window = {"landmark": validation.landmark, "horizon": validation.horizon}
-    return fit.score(study, **window, **assumptions(case, cohort.visits))
+    return fit.score(study, **window, draws=SCORE_DRAWS, **assumptions(case, cohort.visits))
 
 
 def judge_scores(case, fit, validation, scores):

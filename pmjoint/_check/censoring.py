@@ -7,6 +7,8 @@ opened late. So subjects are also put in strata, each with its own baseline, by 
 to be censored.
 """
 
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +26,8 @@ _PRIOR_SD = 1.0  # of a standardised log hazard ratio; it steadies a fit to few 
 _MOST_STRATA = 6
 _CENSORED_IN_A_STRATUM, _FOLLOWED_IN_A_STRATUM = 40, 10  # subjects, at the least
 _UNKNOWN_IN_A_STRATUM = 10  # events of unknown cause, on average
+_RESCALED_AT = np.linspace(0, 1, 51)  # quantiles of the times at which outcomes become known
+_MOST_LOG_WEIGHT = 50.0  # against overflow
 _TREND_POINTS = 20  # times, between which a marker's trend is taken to be straight
 
 
@@ -46,23 +50,49 @@ class _Spells(NamedTuple):
     x: Floats  # (spells, predictors), standardised
 
 
+class _Cox(NamedTuple):
+    coef: Floats
+    hazard: Callable[[float], Floats]  # each subject's total before a time, or before its own
+
+
 def chance_uncensored(records: Records, seen: FollowUp) -> Floats:
     """Return each subject's chance of not being censored before its `time`."""
     spells, strata = _spells(records, seen), np.zeros(len(seen.time), np.intp)
-    hazard, coef = _cox(spells, seen, strata)
-    at_landmark = spells.x[np.diff(spells.owner, prepend=-1) != 0] @ coef
+    cox = _cox(spells, seen, strata)
+    at_landmark = spells.x[np.diff(spells.owner, prepend=-1) != 0] @ cox.coef
     if (strata := _strata(at_landmark, seen)).any():
-        hazard, _ = _cox(spells, seen, strata)
-    return np.exp(-hazard)
+        cox = _cox(spells, seen, strata)
+    return 1 / _conserved_weights(cox, seen, strata)
+
+
+def _conserved_weights(cox: _Cox, seen: FollowUp, strata: Ints) -> Floats:
+    """Rescale the Cox weights over time, so that each stratum's always add up to its size.
+
+    This is the weighted product-limit estimate. Without it, a group whose follow-up all ends early
+    would keep its cases and lose its controls, since nobody would be weighted up in their place.
+    """
+    is_known, left = ~seen.is_censored, np.bincount(strata).astype(float)
+    weights = np.exp(np.minimum(cox.hazard(np.inf), _MOST_LOG_WEIGHT))
+    edges = np.unique(np.quantile(seen.time[is_known], _RESCALED_AT, method="lower"))
+    for start, stop in pairwise([*edges, np.inf]):
+        is_present = seen.time >= start
+        present = np.exp(np.minimum(cox.hazard(start), _MOST_LOG_WEIGHT)) * is_present
+        left = np.maximum(left, np.bincount(strata, is_present))
+        factors = left / (np.bincount(strata, present) + 1e-300)
+        is_ending = is_present & (seen.time < stop)
+        weights[is_ending] *= factors[strata[is_ending]]
+        left -= np.bincount(strata, weights * (is_ending & is_known))
+    return weights
 
 
 def unknown_cause_strata(records: Records, seen: FollowUp, is_unknown: Bools) -> Ints:
     """Group the events by the chance that their cause is not known, as a propensity score does.
 
-    The score is a linear regression on the event's time, and on all that was known by then.
+    The score is a quadratic regression on the event's time, and on all that was known by then.
     """
     spells, events = _spells(records, seen), seen.has_event
-    x = np.c_[spells.x[np.isinf(spells.stop)], seen.time / seen.time.std(), np.ones(len(events))]
+    x = np.c_[spells.x[np.isinf(spells.stop)], seen.time / seen.time.std()]
+    x = np.c_[x, x**2, np.ones(len(x))]
     score = (x @ np.linalg.lstsq(x[events], is_unknown[events])[0]).astype(np.float32)
     for count in range(min(int(is_unknown.sum()) // _UNKNOWN_IN_A_STRATUM, _MOST_STRATA), 1, -1):
         cuts = np.quantile(score[events], np.arange(1, count) / count, method="lower")
@@ -171,11 +201,8 @@ def _group_level(codes: Ints, seen: FollowUp) -> Floats:
     return np.log((others[0] + 1) / (others[1] + 1))
 
 
-def _cox(spells: _Spells, seen: FollowUp, strata: Ints) -> tuple[Floats, Floats]:
-    """Return each subject's cumulative hazard of censoring before its time, and the coefficients.
-
-    With no effect of any predictor, that gives each stratum's Kaplan-Meier curve.
-    """
+def _cox(spells: _Spells, seen: FollowUp, strata: Ints) -> _Cox:
+    """Fit the hazard of censoring. With no effects, it gives each stratum's Kaplan-Meier curve."""
     moments, counts = np.unique(sort_keys(strata, seen.time)[seen.is_censored], return_counts=True)
     stratum, time, x = strata[spells.owner], seen.time[spells.owner], spells.x
 
@@ -204,4 +231,11 @@ def _cox(spells: _Spells, seen: FollowUp, strata: Ints) -> tuple[Floats, Floats]
     coef = minimize(objective, np.zeros(x.shape[1]), jac=True, method="L-BFGS-B").x
     rates, sizes = np.exp(np.clip(x @ coef, -15, 15)), at_risk(np.ones(len(x)))
     steps = -np.log1p(-np.minimum(counts / sizes, 1 - 1e-12)) * sizes / at_risk(rates)
-    return np.bincount(spells.owner, rates * exposure(steps, passed)), coef
+
+    def hazard(before: float) -> Floats:
+        limits = np.full(strata.max() + 1, min(before, 1e300))
+        until = np.searchsorted(moments, sort_keys(np.arange(len(limits)), limits))[stratum]
+        until = np.minimum(np.maximum(until, first), passed)
+        return np.bincount(spells.owner, rates * exposure(steps, until))
+
+    return _Cox(coef, hazard)

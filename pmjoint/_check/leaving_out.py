@@ -17,7 +17,7 @@ from .._typing import Bools, Floats, Ints
 _FEWEST_TO_SMOOTH = 50  # draws
 # If this share of the ids that two studies have in common agree in all else, they are one study's.
 _NEARLY_ALL = 0.9
-_ROUNDED = 0.01  # of a column's sd: two copies of a table may differ by this much
+_ROUNDED = 0.1  # of a column's sd: two copies of a table may differ by this much
 _FEWEST_EVENTS = 5  # that must agree, to show on their own that two tables are one study's
 
 
@@ -52,7 +52,7 @@ def own_subjects(fitted: Records, scored: Records) -> Ints:
     if len(ended) >= _FEWEST_EVENTS and ended.mean() >= _NEARLY_ALL:
         is_alike[:] = True
     agrees = is_alike & (is_same | may_go_on)
-    if agrees.mean() < _NEARLY_ALL:
+    if agrees.mean() < _NEARLY_ALL or (~ended).sum() > ended.sum():
         # Then only an exact record that no other subject has shows that it is no coincidence.
         is_same, is_alike = compare(0.0)
         is_unique = ~ours.duplicated(keep=False).to_numpy()[own]
@@ -63,7 +63,9 @@ def own_subjects(fitted: Records, scored: Records) -> Ints:
 
 def _as_text(ids: pd.Index) -> pd.Index:
     """One copy of a table may hold as text the ids that another holds as numbers."""
-    return ids.astype(str).str.removesuffix(".0") if ids.dtype.kind == "f" else ids.astype(str)
+    text = ids.astype(str)
+    as_numbers = text.str.replace(r"^0*(\d+?)(\.0)?$", r"\1", regex=True)
+    return as_numbers if as_numbers.is_unique else text
 
 
 def _are_close(ours: Any, own: Ints, theirs: Any, tolerance: float) -> Bools:

@@ -13,9 +13,10 @@ from .._typing import Floats, Ints
 from . import censoring, intervals
 
 _RESAMPLES = 200
-# Weights are refused if they move the mean percentile of the risks this far, and by this many of
-# its standard errors. In simulations, the AUC's bias was up to twice the shift.
-_MOST_SHIFT, _SHIFT_IN_ERRORS = 0.02, 4
+# Weights are refused if they take this share of the subjects away from some range of the risks,
+# and by this many standard errors. In 42 simulations with heavy but valid weights, that was at
+# most 3.3. With a centre that never reached the horizon, it was 9 to 13 in 3,000 or more subjects.
+_MOST_GAP, _GAP_IN_ERRORS = 0.05, 3.5
 
 
 class Predictions(NamedTuple):
@@ -103,16 +104,15 @@ class Window:
         """Refuse if, once weighted, those with known outcomes differ in risk from all subjects.
 
         That happens if some kind of subject is never followed until the horizon (no positivity).
+        The gap between the two distributions of risk is Kuiper's statistic.
         """
-        everyone, weights = self._reached / self._reached.sum(), self.weights()
-        changes = weights / weights.sum() - everyone
-        for name, risk in zip(self.names, self.aligned.T, strict=False):
-            rank = pd.Series(risk).rank(pct=True).to_numpy()
-            shifts = changes * (rank - everyone @ rank)
-            if abs(shifts.sum()) > max(_MOST_SHIFT, _SHIFT_IN_ERRORS * np.linalg.norm(shifts)):
-                side = "high" if shifts.sum() < 0 else "low"
+        weights = self.weights()
+        changes = weights / weights.sum() - self._reached / self._reached.sum()
+        for name, rank in zip(self.names, self.ranks, strict=False):
+            gap = np.ptp(np.cumsum(np.bincount(rank, changes)))
+            if gap > max(_MOST_GAP, _GAP_IN_ERRORS * np.linalg.norm(changes)):
                 raise DataError(
-                    f"Too few of the subjects with a {side} risk of {name!r} are followed until "
+                    f"At some levels of the risk of {name!r}, too few subjects are followed until "
                     "the horizon, so no weighting makes up for those who were censored. Take an "
                     "earlier horizon, or score a study without the groups whose follow-up was "
                     "too short."

@@ -18,7 +18,8 @@ _DATES = date, timedelta, np.datetime64, np.timedelta64
 
 def refuse_dates(times: Any) -> None:
     """Refuse dates and durations, which NumPy would turn into nanoseconds."""
-    if any(isinstance(each, _DATES) for each in np.ravel(times)[:1]):
+    listed = times if isinstance(times, list | tuple) else np.ravel(times)
+    if any(isinstance(each, _DATES) for each in listed):
         raise SpecificationError(
             "Give times as numbers on the study's clock, in its `unit=`, and not as dates or "
             "durations. Only a landmark or a horizon that is a column of the tables may hold those."
@@ -46,7 +47,7 @@ def read_subject_times(cohort: Cohort, given: Any, what: str) -> Floats:
 
 
 def read_time_list(times: Any) -> Floats:
-    refuse_dates(pd.Series(times) if isinstance(times, list | tuple) else times)
+    refuse_dates(times)
     try:
         values = np.unique(_as_typed(times))
     except TypeError, ValueError:

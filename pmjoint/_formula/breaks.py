@@ -17,7 +17,7 @@ from .._typing import Floats, Ints
 from .crossings import crossings
 from .expressions import is_visit_factor, learned_state
 from .formula import Formula
-from .language import called, columns_in, is_time_since
+from .language import called, columns_in
 
 _ROWS = 4096  # distinct rows of covariates whose grids are held at once
 
@@ -77,14 +77,26 @@ def time_of_switch(formulas: list[Formula], cohort: Cohort, name: str, horizon: 
     time, first = cohort.names.time, np.full(len(cohort), np.inf)
     for formula in formulas:
         switches = _switches(formula, formula.covariate_trees, time)
+        switches += [Switch(node.left, node.right) for node in formula.differences(time)]
         switches = [each for each in switches if not each.is_knot and name in each.columns]
         differences = [ast.BinOp(each.left, ast.Sub(), each.right) for each in switches]
-        if any(is_time_since(node, name, time) for node in (*differences, *formula.differences)):
+        if any(_coefficient(node, name) * _coefficient(node, time) == -1 for node in differences):
             covariate = cohort.covariate(name, None)
             return covariate.values[covariate.timeline.bounds[:-1]]
         for switch in switches:
             np.minimum.at(first, *_by_subject(formula, switch, cohort, horizon))
     return np.where(np.isinf(first), 0.0, first)
+
+
+def _coefficient(node: ast.expr, name: str) -> float:
+    """Return a column's coefficient in a sum, or NaN if it is also in a product or a function."""
+    match node:
+        case ast.Name(id=own):
+            return float(own == name)
+        case ast.BinOp(left=left, op=ast.Add() | ast.Sub() as op, right=right):
+            sign = 1 if isinstance(op, ast.Add) else -1
+            return _coefficient(left, name) + sign * _coefficient(right, name)
+    return np.nan if name in columns_in(node) else 0.0
 
 
 def _switches(formula: Formula, trees: list[ast.expr], time: str) -> list[Switch]:

@@ -20,7 +20,7 @@ from .._errors import DataError, SpecificationError, few
 from .._typing import Floats, Ints
 from .expressions import HELD_TIME, Evaluator, is_visit_factor
 from .functions import STATEFUL
-from .language import COUNT, called, check, column_nodes, columns_in, is_time_since, with_counts
+from .language import COUNT, called, check, column_nodes, columns_in, with_counts
 from .parsing import Parsed, misreadings, parse
 
 MAX_COLUMNS = 500
@@ -204,15 +204,23 @@ class Formula:
     def compared_with(self, time: str) -> list[str]:
         """List the columns that it compares with the time, as in I(t > x), or takes from it."""
         compared = [name for names in self._compared if time in names for name in names]
-        for node in self.differences:
-            compared += [name for name in columns_in(node) if is_time_since(node, name, time)]
+        for node in self.differences(time):
+            compared += columns_in(node)
         return [name for name in compared if name != time and name in self.columns]
 
+    def differences(self, time: str) -> list[ast.BinOp]:
+        """List its subtractions between the time and other columns, as in expit(t - switch)."""
+        return [
+            node
+            for node in self._subtractions
+            if (time in columns_in(node.left)) != (time in columns_in(node.right))
+        ]
+
     @cached_property
-    def differences(self) -> list[ast.expr]:
-        """Its subtractions, such as the one in expit(t - switch)."""
+    def _subtractions(self) -> list[ast.BinOp]:
         nodes = (node for tree in self.covariate_trees for node in ast.walk(tree))
-        return [n for n in nodes if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Sub)]
+        found = [n for n in nodes if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Sub)]
+        return [node for node in found if all(map(columns_in, (node.left, node.right)))]
 
     @cached_property
     def _compared(self) -> list[list[str]]:

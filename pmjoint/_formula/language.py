@@ -124,22 +124,6 @@ def columns_in(tree: ast.AST) -> list[str]:
     return [node.id for node in column_nodes(tree)]
 
 
-def is_time_since(tree: ast.expr, name: str, time: str) -> bool:
-    """Say if a sum holds the time less a column, or that column less the time."""
-    return _coefficient(tree, name) * _coefficient(tree, time) == -1
-
-
-def _coefficient(node: ast.expr, name: str) -> float:
-    """Return a column's coefficient in a sum, or NaN if it is also in a product or a function."""
-    match node:
-        case ast.Name(id=own):
-            return float(own == name)
-        case ast.BinOp(left=left, op=ast.Add() | ast.Sub() as op, right=right):
-            sign = 1 if isinstance(op, ast.Add) else -1
-            return _coefficient(left, name) + sign * _coefficient(right, name)
-    return np.nan if name in columns_in(node) else 0.0
-
-
 def invert(tree: ast.expr, values: Any) -> Any:
     """Solve `tree` = `values` for its one column. The result is NaN where that is impossible."""
     match tree:

@@ -9,7 +9,8 @@ from .._data.cohort import Cohort, Covariate
 from .._errors import SpecificationError
 from .formula import Formula
 
-_FEWEST_ROWS = 20
+_FEWEST_ROWS, _FEWEST_SUBJECTS = 20, 10
+_NEARLY_ALL = 0.95
 _LEFT_OVER = 0.01  # of a covariate's variance, where the time decides it; that allows a few slips
 
 
@@ -50,10 +51,25 @@ def find_clocks(formula: Formula, cohort: Cohort) -> list[str]:
 
 
 def follows_time(covariate: Covariate) -> bool:
-    """Say if a covariate was worked out from the time, as t ** 2, t > 0 or t * arm may be.
+    """Say if a covariate is bound to go on changing, so that holding it would be wrong."""
+    return _moves_one_way(covariate) or _is_function_of_time(covariate)
 
-    Among the subjects in whom it changes, it is then one function of the time, or a straight line
-    for each. Two rows are too few to tell, since the second may only say when it changed.
+
+def _moves_one_way(covariate: Covariate) -> bool:
+    """Say if it never turns back in a subject, like a total so far, or like dose * log(t)."""
+    if isinstance(covariate.values, pd.Categorical):
+        return False
+    changes = covariate.changes
+    directions = pd.Series(np.sign(covariate.values[changes] - covariate.values[changes - 1]))
+    by_subject = directions.groupby(covariate.timeline.subject[changes])
+    is_one_way = by_subject.nunique()[by_subject.size() > 1] == 1
+    return len(is_one_way) >= _FEWEST_SUBJECTS and bool(is_one_way.mean() >= _NEARLY_ALL)
+
+
+def _is_function_of_time(covariate: Covariate) -> bool:
+    """Say if the time decides it among the subjects in whom it changes, as for arm * (t > 0).
+
+    Two rows are too few to tell, since the second may only say when it changed.
     """
     timeline, values = covariate.timeline, covariate.values
     is_factor = isinstance(values, pd.Categorical)
@@ -70,8 +86,4 @@ def follows_time(covariate: Covariate) -> bool:
         # Each level begins once, and any other step is a disagreement.
         return bool((steps != 0).sum() - len(values.categories) < _LEFT_OVER * len(steps))
     # The largest step is left out, since the function may have one jump.
-    if np.sort(steps**2)[:-1].mean() / 2 < _LEFT_OVER * rows["value"].var():
-        return True
-    changes = rows.groupby("subject").diff()
-    slopes = (changes["value"] / changes["time"]).groupby(rows["subject"])
-    return bool((slopes.std() < _LEFT_OVER * slopes.mean().abs()).mean() > 1 - 5 * _LEFT_OVER)
+    return bool(np.sort(steps**2)[:-1].mean() / 2 < _LEFT_OVER * rows["value"].var())

@@ -229,7 +229,8 @@ def refuse_open_formulas(
                 raise SpecificationError(
                     f"Column {name!r} moves with time, but a prediction holds each covariate at "
                     f"its last value. Write it through the column {time!r}, or make it the study's "
-                    f"`time=`. Or give its course. {_on_courses(design, name)}"
+                    "`time=`. If it counts events that the model has, write count(). Or give its "
+                    f"course. {_on_courses(design, name)}"
                 )
             if design.column_summary.event_driven.get(name) not in ending:
                 _refuse_recorded_events(design, name)
