@@ -2,6 +2,7 @@
 
 import json
 import resource
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -77,11 +78,16 @@ def predict(name, folder):
     visits, subjects = pj.datasets.pbc()
     subjects = subjects[subjects["years"] > 5].drop(columns=["years", "status"])[:100]
     visits, figures = visits[visits["id"].isin(subjects["id"])], {}
-    for copies in (1, 100, 1000):
+    question, each = {"landmark": 5, "times": [6, 8, 10]}, []
+    for subject in subjects["id"][:21]:
+        tables = [table[table["id"] == subject] for table in (visits, subjects)]
+        each.append(timed(result.predict_risk, *tables, **question)[1])
+    figures["predict_risk, one subject"] = statistics.median(each)
+    for copies, draws in ((1, 2000), (100, 2000), (1000, 200)):
         tables = [t.loc[t.index.repeat(copies)] for t in (visits, subjects)]
         tables = [t.assign(id=t["id"] + 1000 * t.groupby(level=0).cumcount()) for t in tables]
-        seconds = timed(result.predict_risk, *tables, landmark=5, times=[6, 8, 10])[1]
-        figures[f"predict_risk, {100 * copies:,} subjects"] = seconds
+        seconds = timed(result.predict_risk, *tables, **question, draws=draws)[1]
+        figures[f"predict_risk, {100 * copies:,} subjects, {draws:,} draws"] = seconds
     return figures
 
 

@@ -7,6 +7,7 @@ level for each fifth of the predicted risks. The size of those risks plays no pa
 
 import numpy as np
 from scipy.optimize import minimize
+from scipy.special import bdtr
 
 from .._data.outcomes import Outcomes
 from .._errors import DataError
@@ -19,8 +20,9 @@ _STEP_SD = 0.25
 # The checks can tell what happened by a time if some of them fall near it. Under staggered checks,
 # 30% of the intervals that hold a time would have an end within this share of their width.
 _NEAR, _LEAST_SHARE_NEAR = 0.15, 0.1
-# With fewer events in doubt than this, and than this share of the subjects, it hardly matters.
-_FEW, _SMALL_SHARE = 13, 0.01
+_BY_CHANCE = 0.002  # how often staggered checks may be taken for common ones
+_SMALL_SHARE = 0.01  # of the subjects: with fewer events in doubt, it hardly matters
+_FEW = 13  # events found at one time, below which it is not listed as a common check
 
 
 def last_time_free(outcomes: Outcomes) -> Floats:
@@ -68,7 +70,9 @@ def _refuse_between_checks(
     what: str, after: Floats, end: Floats, time: Floats, subjects: int, study: Outcomes
 ) -> None:
     is_near = np.minimum(time - after, end - time) < _NEAR * (end - after)
-    if len(time) < max(_FEW, _SMALL_SHARE * subjects) or is_near.mean() >= _LEAST_SHARE_NEAR:
+    if len(time) <= _SMALL_SHARE * subjects or is_near.mean() >= _LEAST_SHARE_NEAR:
+        return
+    if bdtr(is_near.sum(), len(time), 2 * _NEAR) > _BY_CHANCE:
         return
     found, counts = np.unique(study.end[last_time_free(study) < study.end], return_counts=True)
     checks = np.union1d(found[counts >= _FEW], [np.median(after), np.median(end)])

@@ -192,6 +192,17 @@ def _mean_over_effects(
     return weights @ outcome.mean(design, params, *u)
 
 
+def _distinct(rows: list[Rows]) -> tuple[list[Rows], Ints]:
+    """Drop the rows that repeat, as when profiles differ only in a hazard's covariates.
+
+    Also return where each row now is.
+    """
+    terms = [term for each in rows for term in each.terms]
+    columns = [term.column for term in terms] + [t.level for t in terms if t.level is not None]
+    _, kept, which = np.unique(columns, axis=1, return_index=True, return_inverse=True)
+    return [each.take(kept, np.arange(len(kept))) for each in rows], which
+
+
 def population_means(
     records: Records, subjects: Ints, wanted: list[Outcome], times: Floats, draws: Floats
 ) -> Floats:
@@ -211,7 +222,9 @@ def population_means(
             if marker.is_linear:  # b has mean 0
                 means += share * rows[0].slot(slots.OFFSET, factors(draws))
             else:
-                means += share * [_mean_over_effects(design, outcome, rows, p) for p in draws]
+                rows, which = _distinct(rows)
+                each = np.array([_mean_over_effects(design, outcome, rows, p) for p in draws])
+                means += share * each[:, which]
     return found.reshape(*found.shape[:2], len(subjects), len(times)).transpose(2, 0, 3, 1)
 
 

@@ -19,6 +19,7 @@ from .correlation import correlate, rebase
 
 _NO_GRADIENT = np.empty(0)
 _MEAN_NODES = 150  # a probability's mean is then good to 1e-4, up to an sd of 8 in its logit
+_BOTH_NODES, _NODES_BY_SD = 40, 12
 _STANDARD = cache(gauss_hermite)
 
 
@@ -42,11 +43,14 @@ class AbstractNormalEffects(Effects):
         return z * np.linalg.norm(loadings @ self.root(params), axis=1), np.exp(log_weights)
 
     def along_both(self, params: Floats, one: Floats, two: Floats) -> tuple[Floats, Floats, Floats]:
-        (z, log_weights), root = _STANDARD((40, 40)), self.root(params)
+        root = self.root(params)
         one, two = one @ root, two @ root
         sd = np.linalg.norm(one, axis=1)
         shared = (one * two).sum(axis=1) / (sd + 1e-300)
         own = np.sqrt(np.maximum((two**2).sum(axis=1) - shared**2, 0))
+        # The second predictor is a logit, which is smooth unless the sd of its own part is large.
+        second = min(1 + int(np.ceil(_NODES_BY_SD * own.max())), _BOTH_NODES)
+        z, log_weights = _STANDARD((_BOTH_NODES, second))
         return z[:, :1] * sd, z[:, :1] * shared + z[:, 1:] * own, np.exp(log_weights)
 
     def check(self, params: Floats) -> None:
