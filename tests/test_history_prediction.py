@@ -156,3 +156,18 @@ def test_the_plots_show_the_predictions(fitted):
     lowest = states.plot().axes[0].collections[0].get_paths()[0].vertices
     assert lowest[lowest[:, 0] == 5, 1].max() == pytest.approx(states["mean"][2])
     assert len(fit.plot_prediction(*own[:2], events=own[2], landmark=1, horizon=5).axes) == 2
+
+
+@pytest.mark.parametrize("origin", [-1000, 1000])
+def test_a_gap_clock_allows_a_marker_far_from_zero(origin):
+    visits = pd.DataFrame({"id": [0, 1, 2], "t": 0, "y": origin + np.array([-1.0, 0, 1])})
+    subjects = pd.DataFrame({"id": range(3), "end": 5, "status": "censored"})
+    events = pd.DataFrame({"id": [0, 0, 1], "t": [1, 2, 3], "status": "flare"})
+    hazards = {"flare": pj.Hazard("value(y)", "weibull", recurrent=True, clock="gap")}
+    model = pj.JointModel(
+        pj.Study(visits, subjects, events=events, **NAMES), {"y": "y ~ 1"}, hazards
+    )
+    truth = {"y_coef[Intercept]": origin, "y_sigma": 1, "re_sd[y:Intercept]": 0.5}
+    truth |= {"flare_coef[value(y)]": 1, "flare_log_rate": -origin, "flare_shape": 1}
+    found = fixed(model, truth).predict_count(None, subjects[["id"]][:1], landmark=0, times=3)
+    assert found["mean"].item() == pytest.approx(3 * np.exp(0.125), rel=0.003)

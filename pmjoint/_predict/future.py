@@ -12,7 +12,7 @@ from .._model.design import Design
 from .._model.graph import RiskSet
 from .._model.program import Operation
 from .._model.records import Records
-from .._model.rows import Rows
+from .._model.rows import Rows, Term
 from .._quadrature.rules import FINE_TIME_NODES
 from .._ragged import unit_rows
 from .._simd.lanes import aligned
@@ -152,8 +152,29 @@ def _hazard_rows(units: Units, rates: list[Rate], panels: Panels) -> list[Rows]:
         for rate in own:
             first = variants.index(rate.added) * size
             each = rows[hazards.index(rate.hazard)]
-            found[rate] = each.take(slice(first, first + size), panels.unit)
+            found[rate] = each = each.take(slice(first, first + size), panels.unit)
+            if is_restarted:
+                level = _baseline_terms(units, rate, panels.unit)
+                found[rate] = replace(each, terms=(*each.terms, *level))
     return [found[rate] for rate in rates]
+
+
+def _baseline_terms(units: Units, rate: Rate, unit: Ints, gap: Floats | None = None) -> list[Term]:
+    """Describe a restarted rate's log baseline at a `gap`, or by default its level.
+
+    The rest of the hazard is exponentiated apart from the baseline. Under an uncentred marker the
+    two can be exp(1000) and exp(-1000), so the baseline's level goes with the rest.
+    """
+    design, everyone = units.design, np.arange(len(units.subject))
+    (cause,), risk_set = design.select([rate.hazard]), design.graph.risk_set(rate.hazard)
+    counts = _counts(units, risk_set, everyone, np.array(rate.added))
+    soon = np.nextafter(units.start, np.inf)
+    strata = cause.strata_at(units.records.cohort, units.subject, soon, counts)[unit]
+    level = cause.baseline_terms(np.full(len(unit), cause.baseline.typical), strata)
+    if gap is None:
+        return level
+    pairs = zip(cause.baseline_terms(gap, strata), level, strict=True)
+    return [term._replace(column=term.column - own.column) for term, own in pairs]
 
 
 def _weights(units: Units, rates: list[Rate], process: Process, panels: Panels) -> Floats:
@@ -189,13 +210,8 @@ def _gap_baselines(
     cuts = np.repeat(everyone, len(knots)), np.tile(knots, len(widths))
     since_pole = 0 * widths if any(c.baseline.is_singular for c in causes) else None
     panels = make_panels(np.outer(widths, ends) * bool(restarted), cuts, since_pole, level + 4, 1)
-    rows = []
-    for rate, cause in zip(restarted, causes, strict=True):
-        counts = _counts(units, graph.risk_set(rate.hazard), everyone, np.array(rate.added))
-        soon = np.nextafter(units.start, np.inf)
-        strata = cause.strata_at(units.records.cohort, units.subject, soon, counts)
-        terms = cause.baseline_terms(panels.time, strata[panels.unit])
-        rows.append(Rows(slots.EXPOSURE, panels.unit, tuple(terms)))
+    terms = [_baseline_terms(units, rate, panels.unit, panels.time) for rate in restarted]
+    rows = [Rows(slots.EXPOSURE, panels.unit, tuple(each)) for each in terms]
     weights = np.repeat(panels.weight[:, None], len(rows), axis=1)
     lags = np.floor(np.r_[0, ends[:-1]]).astype(np.intp)
     lag_of_row = np.repeat(np.tile(lags, len(widths)), np.diff(panels.bounds).ravel())
