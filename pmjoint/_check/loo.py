@@ -19,7 +19,7 @@ from .._report import tree
 from .._threads import CORES
 from .._typing import Floats
 
-MOST_LOO_VALUES = 30_000_000  # draws times subjects; ArviZ makes several copies
+MOST_LOO_VALUES = 12_000_000  # draws times subjects; a large study's weights are nearly equal
 _MANY_SUBJECTS = 5000  # up to which ArviZ smooths everyone's weights, in a few seconds
 # Times the mean weight. In a simulated study of 5,500, smoothing the subjects below this too moved
 # none of their scores by over 0.0001, and the total by 0.03.

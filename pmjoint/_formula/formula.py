@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -27,6 +28,10 @@ MAX_COLUMNS = 500
 _MOST_COUNTED = 200  # events, up to which a function of a count is tried
 
 type Counts = Mapping[str, Floats]  # of each hazard's events so far, by row
+
+# The rows that a formula without time last gave, since each rule over time asks for them again.
+_LAST_ROWS: WeakKeyDictionary[Cohort, WeakKeyDictionary[Formula, tuple[Any, Any]]]
+_LAST_ROWS = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -322,8 +327,12 @@ class Formula:
             frame = self.frame(cohort, subject, time, is_hazard, counts)
             return self.evaluate(frame, cohort.ids[subject])
         first = np.flatnonzero(np.diff(subject, prepend=-1))
-        frame = self.frame(cohort, subject[first], time[first], is_hazard)
-        values = self.evaluate(frame, cohort.ids[subject[first]])
+        last = _LAST_ROWS.setdefault(cohort, WeakKeyDictionary())
+        subjects, values = last.get(self, (None, None))
+        if values is None or not np.array_equal(subjects, subject[first]):
+            frame = self.frame(cohort, subject[first], time[first], is_hazard)
+            values = self.evaluate(frame, cohort.ids[subject[first]])
+            last[self] = subject[first], values
         return np.repeat(values.T, np.diff(first, append=len(subject)), axis=1).T
 
     def _is_static(self, cohort: Cohort) -> bool:

@@ -213,13 +213,14 @@ class Curves:
         nodes = Nodes(lanes.units, lanes.lane_draws, lanes.draws, posterior)
         results = {p: self._follow(futures, nodes) for p, futures in self._futures[c].items()}
         size = len(question.quantities)
-        found = np.ones((len(posterior), 2 * size, question.times.shape[1], WIDTH))
+        found = np.empty((len(posterior), 2 * size, question.times.shape[1], WIDTH))
         for j, quantity in enumerate(question.quantities):
             if quantity.kind == "class":
                 is_mixture = question.known.records.is_mixture
                 found[:, j, 0] = (
                     c == quantity.which if is_mixture else posterior[:, quantity.which, 0]
                 )
+                found[:, size + j] = 1
                 continue
             own = results[quantity.process]
             found[:, j] = self._read(quantity, own, nodes, c)
@@ -284,7 +285,8 @@ class Curves:
                 is_bounded = quantity.kind != "count" and not quantity.is_area
                 np.clip(own, 0, 1 if is_bounded else None, out=own)
             if quantity.kind in ("risk", "count"):
-                np.maximum.accumulate(own, axis=1, out=own)
+                for time in range(1, own.shape[1]):  # several times faster than `accumulate`
+                    np.maximum(own[:, time], own[:, time - 1], out=own[:, time])
         return values
 
 

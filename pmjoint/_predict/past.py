@@ -138,7 +138,7 @@ class Past:
 
 def mode_tolerance(design: Design) -> float:
     """A mode need not be exact, unless the search for other modes starts from it."""
-    return 1e-10 if design.may_have_modes else 1e-3
+    return 1e-10 if design.may_have_modes else 1e-2
 
 
 def integrate(

@@ -22,7 +22,7 @@ _FEWEST_STRETCHED = 8
 _SPACING, _SPACING_POWER, _WIDEST = 2.2, -0.38, 10.7  # the last is 60 sds once stretched
 _STRETCH = 0.35
 # Nodes along each of the next directions.
-_ALONG_OTHERS = ((3, 2, 2), (5, 3, 3), (8, 5, 4), (13, 7, 5), (21, 11, 7), (41, 15, 8))
+_ALONG_OTHERS = ((2, 2, 2), (4, 3, 3), (8, 5, 4), (13, 7, 5), (21, 11, 7), (41, 15, 8))
 _GRID_DIRECTIONS = 1 + len(_ALONG_OTHERS[0])
 # With more directions than a grid can have, these are the Sobol' points in all.
 _SOBOL_POINTS = (256, 1024, 4096, 16384)
