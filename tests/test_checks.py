@@ -38,6 +38,7 @@ def test_a_comparison_needs_the_same_model_and_data(marginal):
 
 
 @pytest.mark.filterwarnings("ignore::pmjoint.ConvergenceWarning")
+@pytest.mark.slow
 def test_loo_matches_exact_refits():
     markers, hazards = {"y": "y ~ t"}, {"e": pj.Hazard("value(y)", "constant", ["a", "b"])}
     study = simulated(40, visits=range(4))
@@ -53,6 +54,7 @@ def test_loo_matches_exact_refits():
     assert (found - pd.Series(exact)).abs().max() < 0.15
 
 
+@pytest.mark.slow
 def test_loo_picks_the_true_association():
     truth = MARKER_TRUTH | {"e_log_rate": -3.0, "e_coef[slope(y)]": 5.0}
     study = simulated(600, hazards={"e": pj.Hazard("slope(y)", "constant")}, truth=truth)

@@ -42,7 +42,9 @@ def assert_agree(fit, other, limit=0.2):
     assert (fit.summary()["sd"] / other.summary()["sd"] - 1).abs().max() < limit
 
 
-@pytest.mark.parametrize("formulation", ["marginal", "sampled"])
+@pytest.mark.parametrize(
+    "formulation", ["marginal", pytest.param("sampled", marks=pytest.mark.slow)]
+)
 def test_pm_sample_at_its_defaults_makes_a_whole_fit(formulation, tmp_path):
     model = pbc_model("pbc_value", tables=(VISITS, SUBJECTS))
     with model.build(formulation):
@@ -76,6 +78,7 @@ def test_outside_evidence_is_the_same_as_a_prior():
     assert fit.predict_risk(None, SUBJECTS[:1][["id"]], landmark=0, times=5)["mean"][0] > 0.1
 
 
+@pytest.mark.slow
 def test_a_term_in_the_effects_is_the_same_as_a_marker():
     # One more value of the marker at time 0, written by hand.
     first = VISITS.drop_duplicates("id")
@@ -143,6 +146,7 @@ def test_a_model_or_its_draws_are_traced_to_their_own_build(plain):
         pj.Fit(model, draws).extend()
 
 
+@pytest.mark.slow
 def test_a_term_that_is_switched_off_by_pm_do_changes_nothing(plain):
     model = small()
     with pm.Model() as built:

@@ -87,6 +87,7 @@ def test_a_gross_outlier_at_a_lone_visit_leaves_the_effect_to_its_prior():
     assert model.log_likelihood(params | {"a_log_rate": 0})[1] == pytest.approx(exact, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_heavy_tails_agree_under_both_formulations():
     visits, subjects = (table[table["id"] <= 100] for table in pj.datasets.pbc())
     marker = replace(BILI["bili"], family="student_t")
@@ -222,6 +223,7 @@ def test_the_exact_normal_integrator_gets_skewed_tails_right(shape):
     assert chains.statistics["n_steps"].mean() < (3.1 if shape == 6 else 1.1)
 
 
+@pytest.mark.slow
 def test_a_long_tail_towards_a_boundary_is_explored(marginal):
     model = pj.JointModel(simulated(150, 2, truth=TRUTH | {"re_sd[y:t]": 0.05}), LINE, WEIBULL)
     fits = [model.fit(draws=4000, target_accept=accept, **QUIET) for accept in (None, 0.95)]
@@ -248,6 +250,7 @@ def test_a_run_too_long_for_subjects_results_still_saves(competing, monkeypatch,
     assert "re" in fit.thin(100).add_subjects().idata["posterior"]
 
 
+@pytest.mark.slow
 def test_a_large_study_does_not_trust_a_mode_from_a_coarse_rule():
     study = simulated(30_000, censoring=10)
     model = pj.JointModel(study, LINE, dict.fromkeys("ab", "x + w + value(y)"))
@@ -256,6 +259,7 @@ def test_a_large_study_does_not_trust_a_mode_from_a_coarse_rule():
     assert ((ours.params - fine.params) / fine.standard_errors).abs().max() < 0.1
 
 
+@pytest.mark.slow
 def test_a_coarse_start_refines_itself(monkeypatch):
     model = pj.JointModel(simulated(1000, censoring=10), LINE, dict.fromkeys("ab", "value(y)"))
     careful = model.fit(integration=pj.GaussHermite(5, time_nodes=20), **QUIET)
@@ -265,6 +269,7 @@ def test_a_coarse_start_refines_itself(monkeypatch):
     assert ((fit.params - careful.params) / careful.summary()["sd"]).abs().max() < 0.15
 
 
+@pytest.mark.slow
 def test_the_reported_shift_is_how_far_a_coarse_rule_moves_a_mean():
     model, options = pbc_model("pbc_binary", "weibull"), {"draws": 3000} | QUIET
     with pytest.warns(pj.ConvergenceWarning, match="finer integration"):
@@ -297,6 +302,7 @@ def test_the_correlation_prior_is_lkj():
     assert min(stats.kstest(column, marginal.cdf).pvalue for column in correlations.T) > 1e-4
 
 
+@pytest.mark.slow
 def test_a_shortcut_gives_the_posterior_of_the_whole_study():
     model = pj.JointModel(simulated(2000), LINE, WEIBULL)
     plan = Plan.make(model._bound.records, model._bound.priors, "marginal", None, 2).with_shortcut()

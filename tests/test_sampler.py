@@ -66,6 +66,7 @@ def test_a_chain_keeps_its_thread_state_and_frees_it_at_the_end(chains):
     assert not any(mark() is not None for mark in marks)
 
 
+@pytest.mark.slow
 def test_a_chain_that_runs_off_under_a_shortcut_is_drawn_again_without_it():
     bound = pj.JointModel(simulated(2500), LINE, WEIBULL)._bound
     plan = Plan.make(bound.records, bound.priors, "marginal", None, 2).with_shortcut()

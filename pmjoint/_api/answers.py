@@ -572,7 +572,7 @@ class Answers(ABC):
         """
         if draws is None:
             size = self._posteriors[0][0].model.design.state["subjects"]
-            draws = min(max(_DRAWS_TIMES_SUBJECTS // size, _FEWEST_TO_SCORE), DRAWS)
+            draws = min(max(round(_DRAWS_TIMES_SUBJECTS // size, -2), _FEWEST_TO_SCORE), DRAWS)
         data = None if study is None else study_data(study, "Scoring needs outcomes")
         options = leave_out, censoring, self._assumptions(assume), ci_prob
         return scores.score_fits(self._parts(draws), data, landmark, horizon, *options)
