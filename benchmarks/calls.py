@@ -68,7 +68,7 @@ def calls(n: int, folder: Path) -> dict[str, float]:
     for kind in ("marker", "martingale", "cox_snell"):
         timed(fit.residuals, kind, label=kind)
     for method in (fit.predict_risk, fit.predict_marker):
-        timed(method, visits, subjects, landmark=2, times=[4, 6, 8])
+        timed(method, visits, subjects, landmark=2, times=[4, 6, 8], draws=200)
     for method in (fit.population_risk, fit.population_marker):
         timed(method, subjects[:2], times=range(10))
     timed(fit.plot_prediction, visits[visits["id"] == 1], subjects[:1], landmark=[1, 2], horizon=8)
