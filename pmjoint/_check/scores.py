@@ -218,7 +218,7 @@ def _by_hazard(design: Design, outcomes: Outcomes, every: Predictions) -> list[P
     graph, landmark, found = design.graph, every.start, []
     courses = Courses(graph, outcomes)
     state = courses.at(np.arange(len(landmark)), landmark, False).state
-    paths = graph.reachable() | np.eye(len(graph.at_risk), dtype=bool)
+    ahead = graph.hazards_ahead()
     for k, name in enumerate(graph.hazards):
         kind, together = graph.kind[k], [k]
         if design.hidden and graph.is_absorbing[kind]:
@@ -237,7 +237,7 @@ def _by_hazard(design: Design, outcomes: Outcomes, every: Predictions) -> list[P
             )
             np.minimum.at(end, own.history, own.stop)
             cause[own.history] = 0
-        can = (paths @ graph.at_risk[:, together]).any(axis=1)[state]
+        can = ahead[:, together].any(axis=1)[state]
         risk, aligned = (
             np.c_[each[:, together].sum(axis=1), np.zeros(len(can))]
             for each in (every.risk, every.aligned)

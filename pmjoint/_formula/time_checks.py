@@ -52,6 +52,8 @@ def find_clocks(formula: Formula, cohort: Cohort) -> list[str]:
 
 def follows_time(covariate: Covariate) -> bool:
     """Say if a covariate is bound to go on changing, so that holding it would be wrong."""
+    if not len(covariate.changes):
+        return False
     return _moves_one_way(covariate) or _is_function_of_time(covariate)
 
 

@@ -158,6 +158,10 @@ class Graph:
             paths |= paths @ paths
         return paths
 
+    def hazards_ahead(self) -> Bools:
+        """Mark (states, hazards) for those at risk in a state, or in one that can follow it."""
+        return self.at_risk | (self.reachable() @ self.at_risk)
+
     def risk_set(self, hazard: int) -> RiskSet:
         return next(each for each in self.risk_sets if hazard in each.hazards)
 

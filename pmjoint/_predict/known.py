@@ -237,8 +237,7 @@ def _refuse_unknown_states(records: Records, has_left: Bools) -> None:
         return
     outcomes, names = records.outcomes, design.names
     state = Courses(graph, outcomes).at(np.arange(len(has_left)), outcomes.end, False).state
-    paths = graph.reachable() | np.eye(len(graph.at_risk), dtype=bool)
-    can_move = (paths @ graph.at_risk[:, is_passing[graph.kind]]).any(axis=1)
+    can_move = graph.hazards_ahead()[:, is_passing[graph.kind]].any(axis=1)
     col.refuse(
         has_left & can_move[state],
         records.cohort.ids,

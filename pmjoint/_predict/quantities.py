@@ -46,9 +46,7 @@ class Quantity(NamedTuple):
 
 def needed_hazards(design: Design, wanted: set[int]) -> tuple[Hazards, ...]:
     """From each state on: the transitions, the `wanted` hazards, and all that bear on those."""
-    graph = design.graph
-    paths = graph.reachable() | np.eye(len(graph.at_risk), dtype=bool)
-    possible = [set(np.flatnonzero(row).tolist()) for row in paths @ graph.at_risk]
+    possible = [set(np.flatnonzero(row).tolist()) for row in design.graph.hazards_ahead()]
     return tuple(_needed_among(design, wanted, each) for each in possible)
 
 
